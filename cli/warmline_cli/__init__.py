@@ -1,0 +1,1 @@
+"""The `warmline` command: wiring, demo, replay and the simulated provider."""

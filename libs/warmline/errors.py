@@ -1,0 +1,48 @@
+"""Failures that a caller is told about. Each knows its HTTP status and its gRPC code."""
+
+
+class WarmlineError(Exception):
+    """The message is safe to show: it names the cause and holds no key or transcript."""
+
+    status = 500
+    code = "INTERNAL"
+
+
+class InvalidRequest(WarmlineError):
+    status, code = 400, "INVALID_ARGUMENT"
+
+
+class Unauthenticated(WarmlineError):
+    status, code = 401, "UNAUTHENTICATED"
+
+
+class Forbidden(WarmlineError):
+    status, code = 403, "PERMISSION_DENIED"
+
+
+class NotFound(WarmlineError):
+    status, code = 404, "NOT_FOUND"
+
+
+class TooLarge(WarmlineError):
+    status, code = 413, "OUT_OF_RANGE"
+
+
+class RateLimited(WarmlineError):
+    status, code = 429, "RESOURCE_EXHAUSTED"
+
+
+class Unavailable(WarmlineError):
+    """Worth retrying."""
+
+    status, code = 503, "UNAVAILABLE"
+
+
+class TimedOut(Unavailable):
+    status, code = 504, "DEADLINE_EXCEEDED"
+
+
+class Misconfigured(WarmlineError):
+    """The message names the setting."""
+
+    code = "FAILED_PRECONDITION"

@@ -1,0 +1,1 @@
+"""Generated gRPC stubs. Edit `protos/` and run `make stubs`."""
