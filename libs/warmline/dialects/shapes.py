@@ -1,0 +1,56 @@
+"""Reading JSON of unknown shape: strictly from clients, and forgivingly from upstreams."""
+
+from typing import Any, TypeVar
+
+from warmline import jsonio
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
+
+T = TypeVar("T")
+
+_KINDS = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
+_MAX_COUNT = 2**40  # Far above any real count, and far below an int64.
+
+
+def required(source: Json, key: str, kind: type[T]) -> T:
+    value = source.get(key)
+    if type(value) is not kind:
+        raise InvalidRequest(f"`{key}` must be {_KINDS[kind]}")
+    return value
+
+
+def optional(source: Json, key: str, kind: type[T]) -> T | None:
+    return None if source.get(key) is None else required(source, key, kind)
+
+
+def optional_objects(source: Json, key: str) -> list[Json]:
+    items = optional(source, key, list) or []
+    for item in items:
+        if type(item) is not dict:
+            raise InvalidRequest(f"`{key}` must hold only objects")
+    return items
+
+
+def parse(data: bytes) -> Json:
+    """An upstream's JSON object; empty if it is unreadable."""
+    try:
+        return jsonio.loads(data)
+    except InvalidRequest:
+        return {}
+
+
+def as_object(value: Any) -> Json:
+    return value if type(value) is dict else {}
+
+
+def as_objects(value: Any) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def as_text(value: Any) -> str:
+    return value if type(value) is str else ""
+
+
+def as_count(*candidates: Any) -> int:
+    """The first candidate that is a plausible count above zero, else zero."""
+    return next((value for value in candidates if type(value) is int and 0 < value < _MAX_COUNT), 0)
