@@ -1,0 +1,190 @@
+"""The provider as an ASGI app: routes a request, has it billed, and acts out the script."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import replace
+
+import httpx
+
+from warmline.errors import NotFound, TooLarge, WarmlineError
+from warmline.jsonio import Json, dumps, loads
+from warmline_cli.simulator import hosting
+from warmline_cli.simulator.exchange import Exchange, Message, Receive, Received, Send, json_headers
+from warmline_cli.simulator.formats import FORMATS, Format
+from warmline_cli.simulator.formats.answer import Answer, output_tokens, within_limit
+from warmline_cli.simulator.ledger import Bill, Ledger
+from warmline_cli.simulator.prompt import Usage
+from warmline_cli.simulator.rules import Dialect, Flavour, Quirks, Rules
+from warmline_cli.simulator.script import Drop, Fail, Reply, Stall, Step, StreamError
+from warmline_cli.simulator.transport import InProcessTransport
+
+ENDPOINTS: dict[str, Dialect] = {
+    "/messages": "messages",
+    "/chat/completions": "chat",
+    "/responses": "responses",
+}
+MODELS = ("claude-opus-5-5", "claude-sonnet-4-6", "claude-haiku-4-5", "gpt-5.6", "gpt-4o")
+MAX_BODY_BYTES = 32 * 2**20
+MAX_RECORDED = 10_000
+STALL_POLL_SECONDS = 0.005
+
+
+def flat_price(model: str, usage: Usage) -> float:
+    """Dollars, at $3 for a million input tokens and Claude's usual multiples."""
+    units = usage.plain + 0.1 * usage.read + 1.25 * usage.written + 0.75 * usage.written_1h + 5 * usage.output
+    return round(units * 3e-6, 9)
+
+
+class SimulatedProvider(Ledger):
+    """See the package's documentation. `price` gives OpenRouter's `cost`."""
+
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.time,
+        *,
+        flavour: Flavour = "relay",
+        backends: int = 1,
+        rules: Rules | None = None,
+        quirks: Quirks | None = None,
+        reply: Callable[[Json], Reply | str] = lambda body: "This is a simulated reply.",
+        price: Callable[[str, Usage], float] = flat_price,
+        latency: float = 0,
+        chunk_delay: float = 0,
+        record: bool = True,
+    ) -> None:
+        super().__init__(flavour, backends, rules, quirks)
+        self.clock, self.reply, self.price = clock, reply, price
+        self.latency, self.chunk_delay, self.record = latency, chunk_delay, record
+        self.received: list[Received] = []
+        self._script: deque[Step] = deque()
+
+    @property
+    def usages(self) -> list[Usage]:
+        return [request.usage for request in self.received if request.usage]
+
+    def script(self, *steps: Step) -> None:
+        """Queue one step for each coming request. A request that the rules refuse uses none up."""
+        self._script.extend(steps)
+
+    def transport(self) -> httpx.AsyncBaseTransport:
+        return InProcessTransport(self)
+
+    def serving(self) -> AbstractAsyncContextManager[str]:
+        return hosting.serving(self)
+
+    def serving_in_thread(self) -> AbstractContextManager[str]:
+        return hosting.serving_in_thread(self)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        exchange = Exchange(scope, receive, send, self.clock())
+        if await exchange.read():
+            await exchange.while_connected(self._route(exchange))
+
+    async def _route(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if self.record:
+            self.received.append(request)
+            del self.received[:-MAX_RECORDED]
+        path = request.path.removesuffix("/count_tokens")
+        dialect = next((dialect for suffix, dialect in ENDPOINTS.items() if path.endswith(suffix)), None)
+        try:
+            if path.endswith("/models"):
+                return await exchange.respond(200, _model_list())
+            if dialect is None:
+                raise NotFound(f"no such endpoint: {request.path}")
+            if len(request.raw) > MAX_BODY_BYTES:
+                raise TooLarge("the request is larger than 32 MB")
+            request.body = loads(request.raw)
+            if path != request.path:
+                return await exchange.respond(
+                    200, {"input_tokens": self.count_tokens(request.headers, request.body)}
+                )
+            await self._generate(exchange, dialect)
+        except WarmlineError as error:
+            await _fail(exchange, FORMATS[dialect or "messages"], Fail(error.status, str(error)))
+
+    async def _generate(self, exchange: Exchange, dialect: Dialect) -> None:
+        request, wire = exchange.request, FORMATS[dialect]
+        streamed = bool(request.body.get("stream"))
+        step = self._script[0] if self._script else None
+        if isinstance(step, StreamError) and not streamed:
+            step = Fail(step.status, step.message)
+        if isinstance(step, Fail):
+            self._script.popleft()
+            return await _fail(exchange, wire, step)
+        bill = self.bill(dialect, request.headers, request.body, request.at)
+        if step:
+            self._script.popleft()
+        answer = self._answer(request, bill, step if isinstance(step, Reply) else self.reply(request.body))
+        request.usage, request.backend = answer.usage, bill.backend
+
+        if streamed:
+            headers, chunks = {"content-type": "text/event-stream"}, list(wire.stream(answer))
+            if isinstance(step, StreamError):
+                chunks[step.after_chunks :] = [wire.stream_error(step.status, step.message)]
+        else:
+            content = dumps(wire.whole(answer))
+            half = len(content) // 2
+            headers, chunks = json_headers(content), [content[:half], content[half:]] if step else [content]
+        return await self._deliver(exchange, bill, headers, chunks, step)
+
+    def _answer(self, request: Received, bill: Bill, wanted: Reply | str) -> Answer:
+        body, on_openrouter = request.body, self.flavour == "openrouter"
+        reply = within_limit(Reply(wanted) if isinstance(wanted, str) else wanted, body)
+        signature = (
+            bill.binding.sign(reply.thinking) if bill.binding and body.get("max_tokens") != 0 else None
+        )
+        usage = replace(bill.usage, output=output_tokens(reply, thinks=bool(signature)))
+        return Answer(
+            request=body,
+            created=int(request.at),
+            reply=reply,
+            signature=signature,
+            dropped=bill.dropped,
+            usage=usage,
+            reports_cache=not self.quirks.hide_cache_usage,
+            provider=bill.backend if on_openrouter else None,
+            cost=self.price(body["model"], usage) if on_openrouter else None,
+        )
+
+    async def _deliver(
+        self, exchange: Exchange, bill: Bill, headers: dict[str, str], chunks: list[bytes], step: Step | None
+    ) -> None:
+        last = len(chunks) - 1
+        for sent, chunk in enumerate(chunks):
+            if delay := self.chunk_delay if sent else self.latency:
+                await asyncio.sleep(delay)
+            if isinstance(step, Stall | Drop) and sent == min(step.after_chunks, last):
+                if isinstance(step, Drop):
+                    return await exchange.hang_up()
+                await _stall(step)
+            if sent == 0:
+                bill.begin()
+                await exchange.start(200, headers)
+            await exchange.write(chunk, last=sent == last)
+        return None
+
+
+async def _stall(stall: Stall) -> None:
+    stall.reached.set()
+    while not stall.until.is_set():  # Polled, since the event may belong to another thread or loop.
+        await asyncio.sleep(STALL_POLL_SECONDS)
+
+
+async def _fail(exchange: Exchange, wire: Format, failure: Fail) -> None:
+    exchange.request.error = failure.message
+    body = wire.error(failure.status, failure.message) if failure.body is None else failure.body
+    await exchange.respond(failure.status, body, failure.headers)
+
+
+def _model_list() -> Json:
+    """One list with the fields of both Anthropic's and OpenAI's."""
+    anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+    openai = {"object": "model", "created": 0, "owned_by": "simulator"}
+    data = [{"id": model, "display_name": model, **anthropic, **openai} for model in MODELS]
+    return {"object": "list", "data": data, "has_more": False, "first_id": MODELS[0], "last_id": MODELS[-1]}

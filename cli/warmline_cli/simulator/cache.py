@@ -1,0 +1,109 @@
+"""One backend's cache, and the three ways of billing a prompt against it.
+
+Billing renews what it reads at once, but only returns what it writes: an entry is stored when the
+response begins. Either way its lifetime counts from the start of the request.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR, HOUR, Marker, Prefix, Prompt, Usage
+from warmline_cli.simulator.rules import Rules
+
+LOOKBACK = 20
+MAX_ENTRIES = 200_000
+NOTHING = Prefix(b"", 0, 0)
+
+Writes = dict[bytes, int]  # The lifetime of each new entry.
+
+
+@dataclass(slots=True)
+class Entry:
+    ttl: int
+    used_at: float
+    readable_at: float
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()
+
+    def find(self, key: bytes, now: float) -> Entry | None:
+        entry = self._entries.get(key)
+        return entry if entry and entry.readable_at <= now < entry.used_at + entry.ttl else None
+
+    def renew(self, key: bytes, now: float) -> Entry | None:
+        if entry := self.find(key, now):
+            entry.used_at = now
+            self._entries.move_to_end(key)
+        return entry
+
+    def longest(self, candidates: Iterable[Prefix], now: float) -> Prefix:
+        live = (prefix for prefix in candidates if self.find(prefix.key, now))
+        return max(live, key=lambda prefix: prefix.tokens, default=NOTHING)
+
+    def store(self, writes: Writes, now: float, readable_at: float) -> None:
+        for key, ttl in writes.items():
+            entry = self._entries.pop(key, None)
+            if entry and now < entry.used_at + entry.ttl:  # A parallel write takes nothing away.
+                entry = Entry(max(ttl, entry.ttl), max(now, entry.used_at), entry.readable_at)
+            else:
+                entry = Entry(ttl, now, readable_at)
+            self._entries[key] = entry
+        while len(self._entries) > MAX_ENTRIES:
+            self._entries.popitem(last=False)
+
+
+def bill_markers(
+    cache: Cache, prompt: Prompt, minimum: int, rules: Rules, now: float
+) -> tuple[Usage, Writes]:
+    """Claude: each marker looks back for an entry, and those beyond the longest hit write one."""
+    markers = [marker for marker in prompt.markers if prompt.prefixes[marker.block].tokens >= minimum]
+    hit = cache.longest((prefix for marker in markers for prefix in _lookback(prompt, marker)), now)
+    entry = cache.renew(hit.key, now)
+    if rules.hit_refreshes_shorter:
+        for prefix in prompt.prefixes:
+            if prefix.tokens < hit.tokens:
+                cache.renew(prefix.key, now)
+
+    on_short_hit = entry is not None and entry.ttl < HOUR
+    writes: Writes = {}
+    end = end_1h = hit.tokens
+    for marker in markers:
+        key, tokens, _ = prompt.prefixes[marker.block]
+        if tokens > hit.tokens:
+            writes[key] = FIVE_MINUTES if on_short_hit and not rules.long_write_keeps_prefix else marker.ttl
+            end = tokens
+            end_1h = tokens if marker.ttl == HOUR else end_1h
+        elif key == hit.key or rules.hit_refreshes_shorter:
+            writes[key] = FIVE_MINUTES if on_short_hit and not rules.marker_upgrades_hit else marker.ttl
+    return Usage(prompt.tokens - end, hit.tokens, end - hit.tokens, end_1h - hit.tokens), writes
+
+
+def _lookback(prompt: Prompt, marker: Marker) -> Iterator[Prefix]:
+    out_of_reach = prompt.prefixes[marker.block].position - LOOKBACK
+    for block in range(marker.block, -1, -1):
+        if prompt.prefixes[block].position <= out_of_reach:
+            return
+        yield prompt.prefixes[block]
+
+
+def bill_breakpoints(
+    cache: Cache, prompt: Prompt, tried: list[Prefix], written: list[Prefix], minimum: int, now: float
+) -> tuple[Usage, Writes]:
+    """GPT-5.6 and later: only the given ends are tried, with no search backwards from a breakpoint."""
+    hit = cache.longest(tried, now)
+    cache.renew(hit.key, now)
+    fresh = [prefix for prefix in written if prefix.tokens > hit.tokens and prefix.tokens >= minimum]
+    end = max(prefix.tokens for prefix in [hit, *fresh])
+    return Usage(prompt.tokens - end, hit.tokens, end - hit.tokens), {p.key: HALF_HOUR for p in fresh}
+
+
+def bill_automatically(
+    cache: Cache, prompt: Prompt, interval: int, ttl: int, minimum: int, now: float
+) -> tuple[Usage, Writes]:
+    """Other models: every prefix is kept at fixed intervals, at no charge."""
+    prefixes = [prefix for prefix in prompt.at_intervals(interval) if prefix.tokens >= minimum]
+    hit = cache.longest(prefixes, now)
+    return Usage(prompt.tokens - hit.tokens, hit.tokens), {prefix.key: ttl for prefix in prefixes}

@@ -1,0 +1,163 @@
+"""Reads a Messages request into a prompt, and enforces the rules for markers."""
+
+import re
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.prompt import FIVE_MINUTES, HOUR, Marker, Prompt, media
+
+MAX_MARKERS = 4
+THINKING = ("thinking", "redacted_thinking")
+TTLS = {"5m": FIVE_MINUTES, "1h": HOUR}
+FORGETS_THINKING = re.compile(r"claude-3|haiku-4|(sonnet-4(?![-.][6-9]\b)|opus-4(?![-.][5-9]\b))")
+IGNORES_SYSTEM_MESSAGES = re.compile(r"sonnet-5(?![-.]\d\b)")
+
+
+class Turn(NamedTuple):
+    number: int  # Its index in `messages`, for error texts.
+    role: str
+    blocks: list[Json]
+    clear_at: str | None = None
+
+
+def blocks_of(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
+
+
+def turns_of(body: Json) -> list[Turn]:
+    """Consecutive user or assistant messages count as one turn."""
+    turns: list[Turn] = []
+    for number, message in enumerate(body["messages"]):
+        role, blocks = message["role"], blocks_of(message["content"])
+        if turns and turns[-1].role == role != "system":
+            turns[-1].blocks.extend(blocks)
+        else:
+            turns.append(Turn(number, role, blocks, message.get("clear_at")))
+    return turns
+
+
+def last_question(turns: list[Turn]) -> int:
+    """The number of the newest user turn that is not part of a tool round."""
+    asked = (t for t in reversed(turns) if t.role == "user" and not any(map(_is_result, t.blocks)))
+    return next((turn.number for turn in asked), -1)
+
+
+def _is_result(block: Json) -> bool:
+    return bool(block["type"] == "tool_result")
+
+
+def unmarked(block: Json) -> Json:
+    """The block without its marker, in the one form that equivalent inputs share."""
+    fields = {name: value for name, value in sorted(block.items()) if name != "cache_control"}
+    if block.get("type") == "tool_result":
+        fields["content"] = blocks_of(fields.get("content"))
+    return fields
+
+
+def read(body: Json, turns: list[Turn], betas: list[str], account: str) -> Prompt:
+    output = body.get("output_config") or {}
+    # How much the last three invalidate is undocumented, so they invalidate everything.
+    prompt = Prompt(account, body["model"], betas, body.get("context_management"), output.get("format"))
+    last_markable = None
+    for tool in body.get("tools") or ():
+        prompt.add("tools", dumps(unmarked(tool)))
+        last_markable = len(prompt.blocks) - 1
+        if tool.get("cache_control"):
+            prompt.mark(_ttl(tool["cache_control"]))
+
+    prompt.depend_on(body.get("speed") or "standard")
+    last_markable = _add(prompt, Turn(-1, "system", blocks_of(body.get("system") or ())), last_markable)
+
+    thinking = body.get("thinking") or {}
+    choice = body.get("tool_choice") or {}
+    prompt.depend_on(thinking.get("type", "disabled"), thinking.get("budget_tokens"))
+    prompt.depend_on(
+        choice.get("type", "auto"), choice.get("name"), bool(choice.get("disable_parallel_tool_use"))
+    )
+    prompt.depend_on(output.get("effort") or "high")
+    for turn in _visible(turns, body["model"]):
+        last_markable = _add(prompt, turn, last_markable)
+
+    if body.get("cache_control") and last_markable is not None:
+        _mark_automatically(prompt, Marker(last_markable, _ttl(body["cache_control"])))
+    _check_markers(prompt.markers)
+    return prompt
+
+
+def _visible(turns: list[Turn], model: str) -> list[Turn]:
+    """What the model is shown: no cleared system messages and, on older models, no finished thinking."""
+    last_user = max((turn.number for turn in turns if turn.role == "user"), default=-1)
+    turns = [turn for turn in turns if not (turn.clear_at and turn.number < last_user)]
+    if IGNORES_SYSTEM_MESSAGES.search(model):
+        turns = [turn for turn in turns if turn.role != "system"]
+    if FORGETS_THINKING.search(model):
+        question = last_question(turns)
+        turns = [without_thinking(turn) if turn.number < question else turn for turn in turns]
+    return turns
+
+
+def without_thinking(turn: Turn) -> Turn:
+    return Turn(turn.number, turn.role, [b for b in turn.blocks if b["type"] not in THINKING], turn.clear_at)
+
+
+def _add(prompt: Prompt, turn: Turn, last_markable: int | None) -> int | None:
+    """Append a turn's blocks, and return the last block so far that could take a marker."""
+    previous = None
+    for block in turn.blocks:
+        kind, content = block["type"], _content(block)
+        prompt.add(turn.role, content, same_position=kind == previous and kind in ("tool_use", "tool_result"))
+        previous = kind
+        markable = content and kind not in THINKING and not turn.clear_at
+        if markable:
+            last_markable = len(prompt.blocks) - 1
+        if block.get("cache_control"):
+            if not markable:
+                raise InvalidRequest(
+                    f"cache_control cannot be set on {'this' if content else 'an empty'} {kind} block"
+                )
+            prompt.mark(_ttl(block["cache_control"]))
+    return last_markable
+
+
+def _content(block: Json) -> bytes:
+    kind = block["type"]
+    if kind == "text" and not block.get("citations"):
+        return str.encode(block["text"])
+    if kind in ("image", "document") and block["source"]["type"] not in ("text", "content"):
+        return media(unmarked(block))
+    if kind == "thinking":
+        return str.encode(block["thinking"])
+    fields = unmarked(block)
+    nested = fields.pop("content") if kind == "tool_result" else []
+    if any(
+        item.get("cache_control")
+        for item in (*nested, *(block.get("citations") or ()))
+        if isinstance(item, dict)
+    ):
+        raise InvalidRequest(f"cache_control cannot be set inside a {kind} block; set it on the block itself")
+    return dumps(fields) + b"\0".join(map(_content, nested))
+
+
+def _ttl(control: Json) -> int:
+    if control.get("type") != "ephemeral" or control.get("ttl", "5m") not in TTLS:
+        raise InvalidRequest("cache_control: type must be 'ephemeral', and ttl '5m' or '1h'")
+    return TTLS[control.get("ttl", "5m")]
+
+
+def _mark_automatically(prompt: Prompt, marker: Marker) -> None:
+    if any(other.block == marker.block and other.ttl != marker.ttl for other in prompt.markers):
+        raise InvalidRequest("top-level cache_control has a different ttl from the last block's")
+    prompt.markers.append(marker)
+
+
+def _check_markers(markers: list[Marker]) -> None:
+    if len(markers) > MAX_MARKERS:
+        raise InvalidRequest(
+            f"A maximum of {MAX_MARKERS} blocks with cache_control may be provided. Found {len(markers)}."
+        )
+    if any(earlier.ttl < later.ttl for earlier, later in pairwise(markers)):
+        raise InvalidRequest(
+            "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block"
+        )

@@ -1,0 +1,86 @@
+"""One request and its response, over ASGI."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.prompt import Usage
+from warmline_cli.simulator.script import new_id
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Coroutine[None, None, None]]
+
+HANG_UP = "warmline.hang_up"  # ASGI cannot close a connection, so our servers put a way to in the scope.
+
+
+@dataclass(slots=True)
+class Received:
+    at: float
+    path: str
+    query: str
+    headers: dict[str, str]  # Names in lower case.
+    raw: bytes = field(default=b"", repr=False)
+    body: Json = field(default_factory=dict, repr=False)
+    status: int | None = None  # None until the headers are sent.
+    error: str | None = None
+    usage: Usage | None = None  # What was billed, whatever was reported.
+    backend: str | None = None
+    disconnected: bool = False  # The client left before the response ended.
+
+
+class Exchange:
+    def __init__(self, scope: Message, receive: Receive, send: Send, now: float) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        headers: dict[str, str] = {}
+        for raw_name, raw_value in scope["headers"]:
+            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+        self.request = Received(now, scope["path"], scope["query_string"].decode("latin-1"), headers)
+
+    async def read(self) -> bool:
+        """Take in the request's body, and say whether all of it came."""
+        parts = []
+        while (message := await self._receive())["type"] == "http.request":
+            parts.append(message.get("body", b""))
+            if not message.get("more_body"):
+                self.request.raw = b"".join(parts)
+                return True
+        return False
+
+    async def while_connected(self, responding: Coroutine[None, None, None]) -> None:
+        response, departure = asyncio.create_task(responding), asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait((response, departure), return_when=asyncio.FIRST_COMPLETED)
+            self.request.disconnected = not response.done()
+            if response.done():
+                response.result()
+        finally:
+            response.cancel()
+            departure.cancel()
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.request.status = status
+        fields = {"request-id": new_id("req")} | {name.lower(): value for name, value in headers.items()}
+        raw = [(name.encode(), value.encode()) for name, value in fields.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def write(self, chunk: bytes, *, last: bool) -> None:
+        await self._send({"type": "http.response.body", "body": chunk, "more_body": not last})
+
+    async def respond(
+        self, status: int, body: bytes | Json, headers: Mapping[str, str] | None = None
+    ) -> None:
+        content = body if isinstance(body, bytes) else dumps(body)
+        await self.start(status, {**json_headers(content), **(headers or {})})
+        await self.write(content, last=True)
+
+    async def hang_up(self) -> None:
+        await self._scope[HANG_UP]()
+
+
+def json_headers(content: bytes) -> dict[str, str]:
+    return {"content-type": "application/json", "content-length": str(len(content))}

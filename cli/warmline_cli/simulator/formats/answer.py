@@ -1,0 +1,54 @@
+"""An answer before it has a wire format, and what the formats share."""
+
+import re
+from dataclasses import dataclass, replace
+
+from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.prompt import BYTES_PER_TOKEN, Usage
+from warmline_cli.simulator.script import Reply
+
+KEEP_ALIVE_COMMENT = b": OPENROUTER PROCESSING\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    request: Json
+    created: int
+    reply: Reply
+    signature: str | None  # None: the reply has no thinking.
+    dropped: list[Json]
+    usage: Usage
+    reports_cache: bool
+    provider: str | None  # This and `cost` are set on OpenRouter only.
+    cost: float | None
+
+    def extras(self, *names: str) -> Json:
+        """Those of OpenRouter's own fields that are set."""
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def within_limit(reply: Reply, request: Json) -> Reply:
+    """The reply with its reason for stopping, cut off at the request's output limit."""
+    limits = (request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+    limit = next((limit for limit in limits if isinstance(limit, int)), None)
+    text = reply.text.encode()
+    if limit == 0 or (limit and len(text) > limit * BYTES_PER_TOKEN):
+        return Reply(
+            text[: limit * BYTES_PER_TOKEN].decode(errors="ignore"), (), "max_tokens", reply.thinking
+        )
+    return replace(reply, stop=reply.stop or ("tool_use" if reply.tool_calls else "end_turn"))
+
+
+def output_tokens(reply: Reply, *, thinks: bool) -> int:
+    size = len((reply.text + reply.thinking * thinks).encode())
+    size += sum(len(dumps([call.name, call.arguments])) for call in reply.tool_calls)
+    return -(-size // BYTES_PER_TOKEN)
+
+
+def pieces(text: str) -> list[str]:
+    """Cut text as a stream delivers it: a word, or part of a long one, at a time."""
+    return re.findall(r"\s*\S{1,12}|\s+", text)
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), dumps({"type": kind, **fields}))

@@ -1,0 +1,95 @@
+"""The Chat Completions format, with OpenRouter's additions."""
+
+from collections.abc import Iterator
+
+from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.formats.answer import KEEP_ALIVE_COMMENT, Answer, pieces
+from warmline_cli.simulator.script import ToolCall, new_id
+
+FINISH_REASONS: dict[str | None, str] = {
+    "end_turn": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "refusal": "content_filter",
+}
+
+
+def whole(answer: Answer) -> Json:
+    reply = answer.reply
+    message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+    if reply.tool_calls:
+        message["tool_calls"] = [_call(call, dumps(call.arguments).decode()) for call in reply.tool_calls]
+    if answer.signature:
+        message |= {
+            "reasoning": reply.thinking,
+            **_reasoning(text=reply.thinking, signature=answer.signature),
+        }
+    choice = {"index": 0, "message": message, "finish_reason": FINISH_REASONS[reply.stop]}
+    return _envelope(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
+
+
+def stream(answer: Answer) -> Iterator[bytes]:
+    envelope = _envelope(answer, "chat.completion.chunk")
+    if answer.provider:
+        yield KEEP_ALIVE_COMMENT
+    for delta in _deltas(answer):
+        yield _event(envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
+    finish = {"index": 0, "delta": {}, "finish_reason": FINISH_REASONS[answer.reply.stop]}
+    yield _event(envelope | {"choices": [finish]})
+    if answer.provider or (answer.request.get("stream_options") or {}).get("include_usage"):
+        yield _event(envelope | {"choices": [], "usage": _usage(answer)})
+    yield b"data: [DONE]\n\n"
+
+
+def error(status: int, message: str) -> Json:
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def stream_error(status: int, message: str) -> bytes:
+    choice = {"index": 0, "delta": {}, "finish_reason": "error"}
+    return _event({"error": error(status, message)["error"] | {"code": status}, "choices": [choice]})
+
+
+def _envelope(answer: Answer, kind: str) -> Json:
+    identity = {"id": new_id("chatcmpl"), "object": kind, "created": answer.created}
+    return identity | {"model": answer.request["model"], **answer.extras("provider")}
+
+
+def _deltas(answer: Answer) -> Iterator[Json]:
+    reply = answer.reply
+    yield {"role": "assistant", "content": ""}
+    if answer.signature:
+        yield from ({"reasoning": piece, **_reasoning(text=piece)} for piece in pieces(reply.thinking))
+        yield _reasoning(signature=answer.signature)
+    yield from ({"content": piece} for piece in pieces(reply.text))
+    for index, call in enumerate(reply.tool_calls):
+        yield {"tool_calls": [{"index": index, **_call(call, "")}]}
+        for piece in pieces(dumps(call.arguments).decode()):
+            yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
+
+
+def _call(call: ToolCall, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _reasoning(**fields: str) -> Json:
+    return {"reasoning_details": [{"type": "reasoning.text", "index": 0, **fields}]}
+
+
+def _usage(answer: Answer) -> Json:
+    usage = answer.usage
+    cache = {"cached_tokens": usage.read, "cache_write_tokens": usage.written}
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.prompt + usage.output,
+        **({"prompt_tokens_details": cache} if answer.reports_cache else {}),
+        **answer.extras("cost"),
+    }
+
+
+def _event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % dumps(chunk)

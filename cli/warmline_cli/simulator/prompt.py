@@ -1,0 +1,82 @@
+"""A prompt as a cache sees it: a row of blocks, each with a hash of everything up to its end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from warmline.jsonio import dumps
+
+BYTES_PER_TOKEN = 4
+FRAMING_TOKENS = 3  # Follow the last block, so they are never cached.
+MEDIA_TOKENS = 1500
+FIVE_MINUTES, HALF_HOUR, HOUR = 300, 1800, 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    plain: int = 0
+    read: int = 0
+    written: int = 0
+    written_1h: int = 0  # The part of `written` that was bought for an hour.
+    output: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.plain + self.read + self.written
+
+
+class Prefix(NamedTuple):
+    key: bytes
+    tokens: int
+    position: int  # What the lookback counts.
+
+
+class Marker(NamedTuple):
+    block: int
+    ttl: int
+
+
+class Prompt:
+    def __init__(self, *scope: object) -> None:
+        self.scope = dumps(scope)
+        self.blocks: list[bytes] = []
+        self.prefixes: list[Prefix] = []
+        self.markers: list[Marker] = []
+        self._hash = xxh3_128(self.scope)
+        self._size = 0
+        self._position = 0
+
+    @property
+    def tokens(self) -> int:
+        return self._size // BYTES_PER_TOKEN + FRAMING_TOKENS
+
+    def depend_on(self, *settings: object) -> None:
+        """Make later blocks depend on settings that cost no tokens."""
+        self._hash.update(dumps(settings))
+
+    def add(self, role: str, content: bytes, *, same_position: bool = False) -> None:
+        block = b"%b\0%b" % (role[:1].encode(), content)
+        self._hash.update(block)
+        self._size += len(block)
+        self._position += not same_position
+        self.blocks.append(block)
+        self.prefixes.append(Prefix(self._hash.digest(), self._size // BYTES_PER_TOKEN, self._position))
+
+    def mark(self, ttl: int) -> None:
+        self.markers.append(Marker(len(self.blocks) - 1, ttl))
+
+    def at_intervals(self, tokens: int) -> list[Prefix]:
+        """The prefixes that end every `tokens` tokens, wherever the blocks end."""
+        text, step, running = b"".join(self.blocks), tokens * BYTES_PER_TOKEN, xxh3_128(self.scope)
+        prefixes = []
+        for count in range(1, len(text) // step + 1):
+            running.update(text[(count - 1) * step : count * step])
+            prefixes.append(Prefix(running.digest(), count * tokens, count))
+        return prefixes
+
+
+def media(source: object) -> bytes:
+    """Stand in for an image or file, whose price has little to do with its encoded size."""
+    digest = xxh3_128_digest(dumps(source))
+    return digest * (MEDIA_TOKENS * BYTES_PER_TOKEN // len(digest))

@@ -1,0 +1,95 @@
+"""Signs thinking blocks, and checks replayed ones against the prefix that produced them.
+
+A signature carries all that is needed to check it: the model, a hash of the prefix without its
+thinking, and the thinking block before it. So thinking can be removed from the start or the end, but
+neither taken from the middle nor put back. Signatures from real providers, as found in recorded
+traces, cannot be checked and are accepted.
+"""
+
+from typing import NamedTuple
+
+from msgspec.json import Encoder
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
+from warmline.profiles import profile_for
+from warmline_cli.simulator.claude_prompt import THINKING, Turn, blocks_of, unmarked
+
+ISSUER = "simulated"
+_ignoring_key_order = Encoder(order="sorted", decimal_format="number").encode
+
+
+class Binding(NamedTuple):
+    model: str
+    prefix: str
+    previous: str
+
+    def sign(self, thought: str) -> str:
+        return ".".join((ISSUER, *self, _digest(".".join((*self, thought)))))
+
+
+class Verified(NamedTuple):
+    turns: list[Turn]  # Without the blocks that were dropped.
+    dropped: list[Json]  # The reply's `input_transformations`.
+    binding: Binding  # For the reply's own thinking.
+
+
+def is_on(body: Json) -> bool:
+    return bool((body.get("thinking") or {}).get("type", "disabled") != "disabled")
+
+
+def verify(body: Json, turns: list[Turn]) -> Verified:
+    model, binds = _digest(body["model"]), profile_for(body["model"]).binds_thinking
+    prefix = xxh3_64(_canonical("", [*(body.get("tools") or ()), *blocks_of(body.get("system") or ())]))
+    previous = ""
+    kept: list[Turn] = []
+    dropped: list[Json] = []
+    for turn in turns:
+        blocks = []
+        for index, block in enumerate(turn.blocks):
+            if block["type"] in THINKING:
+                path = f"messages.{turn.number}.content.{index}"
+                signed = _signed_binding(block, path)
+                if signed and signed.model != model:
+                    continue
+                edited = signed and (
+                    signed.prefix != prefix.hexdigest() or previous not in ("", signed.previous)
+                )
+                if binds and (edited or dropped):
+                    dropped.append(_drop(body, path))
+                    continue
+                previous = _digest(block.get("signature") or block["data"])
+            blocks.append(block)
+        kept.append(turn._replace(blocks=blocks))
+        if binds:
+            prefix.update(_canonical(turn.role + (turn.clear_at or ""), blocks))
+    return Verified(kept, dropped, Binding(model, prefix.hexdigest(), previous))
+
+
+def _signed_binding(block: Json, path: str) -> Binding | None:
+    signature = block.get("signature") or block.get("data")
+    if signature:
+        issuer, *fields = signature.split(".")
+        if issuer != ISSUER:
+            return None
+        if len(fields) == 4 and (binding := Binding(*fields[:3])).sign(block["thinking"]) == signature:
+            return binding
+    raise InvalidRequest(f"{path}: Invalid `signature` in `thinking` block")
+
+
+def _drop(body: Json, path: str) -> Json:
+    controls = (body.get("thinking") or {}).get("block_binding") or {}
+    if controls.get("prefix_mismatch_behavior") != "drop_block":
+        raise InvalidRequest(
+            f"{path}: Invalid `signature` in `thinking` block. The block is bound to a different conversation."
+        )
+    return {"type": "thinking_dropped", "path": path, "reason": "prefix_binding_mismatch"}
+
+
+def _canonical(role: str, blocks: list[Json]) -> bytes:
+    return _ignoring_key_order([role, [unmarked(b) for b in blocks if b.get("type") not in THINKING]])
+
+
+def _digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode())
