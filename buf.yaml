@@ -3,5 +3,7 @@ modules:
   - path: protos
 lint:
   use: [STANDARD, COMMENT_SERVICE, COMMENT_RPC, COMMENT_MESSAGE, COMMENT_ENUM]
+  # Every service erases in the same way, so they share the messages of Forget.
+  except: [RPC_REQUEST_RESPONSE_UNIQUE]
 breaking:
   use: [FILE]

@@ -11,9 +11,15 @@ from warmline.errors import InvalidRequest
 Json = dict[str, Any]
 
 _decoder = msgspec.json.Decoder(dict, float_hook=Decimal)
+_encoder = msgspec.json.Encoder(decimal_format="number")
 _ESCAPE = re.compile(rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]..|(?P<lone>u[dD][89a-fA-F]..)|.)")
 
-dumps = msgspec.json.Encoder(decimal_format="number").encode
+
+def dumps(value: object) -> bytes:
+    try:
+        return _encoder.encode(value)
+    except RecursionError:
+        raise InvalidRequest("the JSON is nested too deeply") from None
 
 
 def loads(data: bytes) -> Json:

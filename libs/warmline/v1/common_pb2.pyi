@@ -216,6 +216,70 @@ VERDICT_NOT_WORTH_WRITING: Verdict.ValueType  # 12
 """Nothing was written, because no write was expected to pay."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
+class _Edit:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EditEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Edit.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EDIT_UNSPECIFIED: _Edit.ValueType  # 0
+    EDIT_ADDED_MARKERS: _Edit.ValueType  # 1
+    EDIT_PINNED: _Edit.ValueType  # 2
+    EDIT_SORTED_TOOLS: _Edit.ValueType  # 3
+    EDIT_PLACED_VOLATILE: _Edit.ValueType  # 4
+    """Tagged or typed volatile text was placed behind the markers."""
+    EDIT_MOVED_SYSTEM_LINES: _Edit.ValueType  # 5
+    """System lines that were seen to keep changing were moved behind the markers."""
+    EDIT_ADDED_DAILY: _Edit.ValueType  # 6
+    EDIT_APPLIED_SUMMARY: _Edit.ValueType  # 7
+    EDIT_REPLAYED_INJECTIONS: _Edit.ValueType  # 8
+    """Text injected on earlier turns was put back, because thinking is bound to it."""
+    EDIT_DROPPED_THINKING: _Edit.ValueType  # 9
+    """Thinking whose prefix could not be rebuilt was dropped."""
+
+class Edit(_Edit, metaclass=_EditEnumTypeWrapper):
+    """What the gateway did to a request."""
+
+EDIT_UNSPECIFIED: Edit.ValueType  # 0
+EDIT_ADDED_MARKERS: Edit.ValueType  # 1
+EDIT_PINNED: Edit.ValueType  # 2
+EDIT_SORTED_TOOLS: Edit.ValueType  # 3
+EDIT_PLACED_VOLATILE: Edit.ValueType  # 4
+"""Tagged or typed volatile text was placed behind the markers."""
+EDIT_MOVED_SYSTEM_LINES: Edit.ValueType  # 5
+"""System lines that were seen to keep changing were moved behind the markers."""
+EDIT_ADDED_DAILY: Edit.ValueType  # 6
+EDIT_APPLIED_SUMMARY: Edit.ValueType  # 7
+EDIT_REPLAYED_INJECTIONS: Edit.ValueType  # 8
+"""Text injected on earlier turns was put back, because thinking is bound to it."""
+EDIT_DROPPED_THINKING: Edit.ValueType  # 9
+"""Thinking whose prefix could not be rebuilt was dropped."""
+Global___Edit: _TypeAlias = Edit  # noqa: Y015
+
+class _Purpose:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PurposeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Purpose.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PURPOSE_UNSPECIFIED: _Purpose.ValueType  # 0
+    """A client's request."""
+    PURPOSE_PING: _Purpose.ValueType  # 1
+    """The gateway's own calls follow."""
+    PURPOSE_SUMMARY: _Purpose.ValueType  # 2
+    PURPOSE_DAILY_DIGEST: _Purpose.ValueType  # 3
+
+class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper):
+    """Why a provider call was made."""
+
+PURPOSE_UNSPECIFIED: Purpose.ValueType  # 0
+"""A client's request."""
+PURPOSE_PING: Purpose.ValueType  # 1
+"""The gateway's own calls follow."""
+PURPOSE_SUMMARY: Purpose.ValueType  # 2
+PURPOSE_DAILY_DIGEST: Purpose.ValueType  # 3
+Global___Purpose: _TypeAlias = Purpose  # noqa: Y015
+
 @_typing.final
 class Usage(_message.Message):
     """One provider call's tokens. The input counts never overlap: their sum is the whole prompt."""
@@ -569,7 +633,7 @@ class AppliedSummary(_message.Message):
     """The system block to send, already fenced as a record of the conversation."""
     @_builtins.property
     def replaced_messages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indexes into the body's `messages` that are left out."""
+        """Indexes of the messages that are left out. Chat's leading system messages are not counted."""
 
     def __init__(
         self,
@@ -614,3 +678,46 @@ class Block(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Block: _TypeAlias = Block  # noqa: Y015
+
+@_typing.final
+class ForgetRequest(_message.Message):
+    """Erases what a service holds of the caller's tenant."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """Only this session, if set."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetRequest: _TypeAlias = ForgetRequest  # noqa: Y015
+
+@_typing.final
+class ForgetResponse(_message.Message):
+    """What was erased."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    records: _builtins.int
+    def __init__(
+        self,
+        *,
+        records: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetResponse: _TypeAlias = ForgetResponse  # noqa: Y015

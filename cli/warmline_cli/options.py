@@ -1,0 +1,88 @@
+"""Flags that several commands share, and the step from flags to settings."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from warmline.runtime import Runtime
+    from warmline.settings import Settings
+
+T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _switch(name: str, help: str) -> Callable[[Any], Any]:
+    return click.option(f"--{name}/--no-{name}", default=None, help=help)
+
+
+storage_options = _all_of(
+    click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        envvar="WARMLINE_CONFIG",
+        help="Settings file. [default: ./warmline.toml]",
+    ),
+    click.option(
+        "--data-dir", type=click.Path(path_type=Path), help="Folder of the database and the daily file."
+    ),
+)
+
+gateway_options = _all_of(
+    storage_options,
+    click.option(
+        "--upstream",
+        "upstream_urls",
+        multiple=True,
+        metavar="URL",
+        help="Provider or relay; repeat for a pool.",
+    ),
+    click.option(
+        "--mode",
+        type=click.Choice(["anthropic-bp", "or-blocks", "oai-passthrough"], case_sensitive=False),
+        help="How to mark and pin. [default: by host]",
+    ),
+    click.option(
+        "--layout", type=click.Choice(["default", "classic"], case_sensitive=False), help="Where markers go."
+    ),
+    click.option(
+        "--ttl",
+        type=click.Choice(["auto", "5m", "1h"], case_sensitive=False),
+        help="Lifetime to buy. [default: auto]",
+    ),
+    _switch("rearrange", "Sort tools and move volatile system text. [default: on]"),
+    _switch("compaction", "Summarise long chats. [default: on]"),
+    _switch("idle-compaction", "Summarise an idle chat just before its cache expires. [default: on]"),
+    _switch("keep-warm", "Ping caches before they expire, where that should pay. [default: off]"),
+    _switch("observe", "Forward requests untouched and estimate the saving. [default: off]"),
+)
+
+
+def settings_from(upstream_urls: tuple[str, ...] = (), **flags: Any) -> "Settings":
+    from warmline.settings import load_settings
+
+    return load_settings(upstreams=[{"url": url} for url in upstream_urls] or None, **flags)
+
+
+def run_with_runtime(flags: dict[str, Any], work: Callable[["Runtime"], Awaitable[T]]) -> T:
+    """For commands that work on the database directly, whether or not a gateway is running."""
+    import asyncio
+
+    from warmline.runtime import open_runtime
+
+    async def run() -> T:
+        async with open_runtime(settings_from(**flags)) as runtime:
+            return await work(runtime)
+
+    return asyncio.run(run())

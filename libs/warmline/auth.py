@@ -1,0 +1,144 @@
+"""Who is calling. A tenant only ever comes from here, never from a request's fields."""
+
+import hmac
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from cachetools import TTLCache
+
+from warmline.errors import NotFound, Unauthenticated
+from warmline.settings import Settings
+from warmline.storage.database import Database, DatabaseDown, metadata
+from warmline.vault import Vault
+
+GATEWAY_KEY_PREFIX = "wl-"
+LOCAL_TENANT = "local"
+CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization")
+
+_RECHECK_SECONDS = 2.0  # How long a revoked key can still work.
+_OUTAGE_GRACE_SECONDS = 3600
+
+credentials = sa.Table(
+    "credentials",
+    metadata,
+    sa.Column("digest", sa.String, primary_key=True),
+    sa.Column("tenant", sa.String, nullable=False),
+    sa.Column("key_id", sa.String),  # A gateway key's first characters; NULL for a moved provider key.
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Caller:
+    tenant: str
+    provider_key: str = ""  # The caller's own, passed through.
+    may_use_configured_keys: bool = False
+    is_operator: bool = False  # The single local user, or the command line: may see every tenant.
+    is_service: bool = False  # Another Warmline service, acting for the tenant.
+
+
+class Gate:
+    def __init__(self, settings: Settings, database: Database, vault: Vault) -> None:
+        self._settings, self._database, self._vault = settings, database, vault
+        self._service_token = vault.digest("service token", "").hex()
+        self._checked: TTLCache[str, tuple[float, str]] = TTLCache(20_000, _OUTAGE_GRACE_SECONDS)
+
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
+        """`headers` are HTTP headers or gRPC metadata, with lower-case names."""
+        keys = [key for name in CREDENTIAL_HEADERS if (key := _without_scheme(headers.get(name, "")))]
+        gateway_key = next((key for key in keys if key.startswith(GATEWAY_KEY_PREFIX)), "")
+        provider_key = next((key for key in keys if not key.startswith(GATEWAY_KEY_PREFIX)), "")
+        if gateway_key:
+            return Caller(await self._tenant_of(gateway_key), provider_key, may_use_configured_keys=True)
+        is_open = not self._settings.needs_keys
+        if provider_key and (is_open or self._settings.allow_provider_keys):
+            return Caller(await self._tenant_of(provider_key), provider_key, may_use_configured_keys=is_open)
+        if not is_open:
+            raise Unauthenticated("a gateway key is required; create one with `warmline keys create`")
+        return Caller(LOCAL_TENANT, may_use_configured_keys=True, is_operator=await self._has_one_user())
+
+    async def identify_rpc(self, metadata: Mapping[str, str]) -> Caller:
+        if (token := metadata.get("x-warmline-service-token")) is None:
+            return await self.identify(metadata)
+        if not hmac.compare_digest(token.encode(), self._service_token.encode()):
+            raise Unauthenticated("the service token is wrong")
+        tenant, is_operator = metadata.get("x-warmline-tenant", ""), "x-warmline-operator" in metadata
+        return Caller(tenant, is_operator=is_operator, is_service=True)
+
+    def on_behalf_of(self, caller: Caller) -> tuple[tuple[str, str], ...]:
+        """The metadata of a call to another service."""
+        acting = (("x-warmline-service-token", self._service_token), ("x-warmline-tenant", caller.tenant))
+        return (*acting, ("x-warmline-operator", "1")) if caller.is_operator else acting
+
+    async def create_key(self, tenant: str) -> str:
+        key = GATEWAY_KEY_PREFIX + secrets.token_hex(24)
+        row = {"digest": self._digest(key), "tenant": tenant, "key_id": key[:11], "created_at": time.time()}
+        await self._database.run(lambda connection: connection.execute(credentials.insert(), row))
+        return key
+
+    async def list_keys(self) -> Sequence[sa.Row[Any]]:
+        keys = (
+            credentials.select().where(credentials.c.key_id.is_not(None)).order_by(credentials.c.created_at)
+        )
+        return await self._database.run(lambda connection: connection.execute(keys).all())
+
+    async def revoke_key(self, key_id: str) -> None:
+        revoke = (
+            credentials.update().where(credentials.c.key_id == key_id[:11]).values(revoked_at=time.time())
+        )
+        if not await self._database.run(lambda connection: connection.execute(revoke).rowcount):
+            raise NotFound("no gateway key has that id")
+
+    async def move_tenant(self, tenant: str, provider_key: str) -> None:
+        """Make a new provider key stand for an existing tenant."""
+        move = (
+            self._database.insert(credentials)
+            .values(digest=self._digest(provider_key), tenant=tenant, created_at=time.time())
+            .on_conflict_do_update(index_elements=["digest"], set_={"tenant": tenant})
+        )
+        await self._database.run(lambda connection: connection.execute(move))
+
+    async def _tenant_of(self, key: str) -> str:
+        digest = self._digest(key)
+        checked_at, tenant = self._checked.get(digest, (-_RECHECK_SECONDS, ""))
+        if time.monotonic() - checked_at < _RECHECK_SECONDS:
+            return tenant
+        unlisted = "" if key.startswith(GATEWAY_KEY_PREFIX) else f"key-{digest[:20]}"
+        listed = sa.select(credentials.c.tenant).where(
+            credentials.c.digest == digest, credentials.c.revoked_at.is_(None)
+        )
+        try:
+            found: str | None = await self._database.run_briefly(lambda connection: connection.scalar(listed))
+        except DatabaseDown:
+            if tenant or unlisted:
+                return tenant or unlisted
+            raise
+        if not (tenant := found or unlisted):
+            self._checked.pop(digest, None)
+            raise Unauthenticated("this gateway key is unknown or revoked")
+        self._checked[digest] = (time.monotonic(), tenant)
+        return tenant
+
+    async def _has_one_user(self) -> bool:
+        """Once gateway keys exist, other people use this gateway, and nobody sees all without a key."""
+        checked_at, key_id = self._checked.get("any key", (-_RECHECK_SECONDS, "unknown"))
+        if time.monotonic() - checked_at >= _RECHECK_SECONDS:
+            any_key = sa.select(sa.func.max(credentials.c.key_id))
+            try:
+                key_id = await self._database.run_briefly(lambda connection: connection.scalar(any_key)) or ""
+            except DatabaseDown:
+                return False
+            self._checked["any key"] = (time.monotonic(), key_id)
+        return not key_id
+
+    def _digest(self, key: str) -> str:
+        return self._vault.digest("credential", key).hex()
+
+
+def _without_scheme(value: str) -> str:
+    return (value[6:] if value[:6].lower() == "bearer" else value).strip()

@@ -1,0 +1,132 @@
+"""What every service is built on: settings, time, storage, secrets and background work."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from warmline.auth import Gate
+from warmline.clock import Clock, VirtualClock
+from warmline.errors import WarmlineError
+from warmline.prices import PriceList
+from warmline.settings import Settings
+from warmline.storage.database import Database
+from warmline.storage.leases import Leases
+from warmline.storage.schema import migrate
+from warmline.vault import Vault, master_key, unlock
+
+if TYPE_CHECKING:
+    import httpx
+
+    from warmline.provider import Provider
+
+log = logging.getLogger(__name__)
+
+_CLOSING_GRACE_SECONDS = 3.0
+
+
+class Runtime:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock,
+        database: Database,
+        vault: Vault,
+        transport: "httpx.AsyncBaseTransport | None",
+    ) -> None:
+        self.settings, self.clock, self.database, self.vault = settings, clock, database, vault
+        self.gate = Gate(settings, database, vault)
+        self.leases = Leases(database, clock)
+        self.prices = PriceList(settings.prices)
+        self.closing = AsyncExitStack()  # Unwound after background work has ended and been saved.
+        self._transport = transport
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._chores: list[asyncio.Task[None]] = []
+        self._last_chores: list[Callable[[], Awaitable[object]]] = []
+
+    @cached_property
+    def provider(self) -> "Provider":
+        from warmline.provider import Provider  # Slow to import, and only some services call out.
+
+        provider = Provider(self._transport)
+        self.closing.push_async_callback(provider.close)
+        return provider
+
+    def spawn(self, job: Coroutine[Any, Any, object]) -> "asyncio.Task[None]":
+        """Run `job` in the background, apart from the request that caused it. A failure is logged."""
+        task = asyncio.create_task(_logged(job), context=contextvars.Context())
+        self._jobs.add(task)
+        task.add_done_callback(self._jobs.discard)
+        return task
+
+    def every(
+        self, seconds: float, chore: Callable[[], Awaitable[object]], *, also_at_close: bool = False
+    ) -> None:
+        """Repeat housekeeping on real time, whatever the clock."""
+
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                await _logged(chore())
+
+        self._chores.append(asyncio.create_task(repeat()))
+        if also_at_close:
+            self._last_chores.append(chore)
+
+    async def settle(self) -> None:
+        """Wait for all spawned jobs, and for those that they spawn."""
+        while self._jobs:
+            await asyncio.wait(self._jobs)
+
+    async def advance_to(self, when: float) -> None:
+        """Move a virtual clock forward, letting each timer's work finish before the next fires."""
+        assert isinstance(self.clock, VirtualClock)
+        await self.settle()
+        while self.clock.step(when):
+            await self.settle()
+
+    async def close(self) -> None:
+        if self._jobs:
+            await asyncio.wait(self._jobs, timeout=_CLOSING_GRACE_SECONDS)
+        running = [*self._jobs, *self._chores]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+        for chore in reversed(self._last_chores):
+            await _logged(asyncio.wait_for(chore(), _CLOSING_GRACE_SECONDS))
+        await self.closing.aclose()
+
+
+@asynccontextmanager
+async def open_runtime(
+    settings: Settings,
+    *,
+    clock: Clock | None = None,
+    transport: "httpx.AsyncBaseTransport | None" = None,
+    split: bool = False,
+) -> AsyncIterator[Runtime]:
+    """`split` says that other services run in other processes, so no master key may be made up here."""
+    master = master_key(settings, may_generate=not split and settings.database_url is None)
+    database = Database(settings)
+    try:
+        await database.run(migrate)
+        runtime = Runtime(settings, clock or Clock(), database, await unlock(database, master), transport)
+        runtime.every(600, runtime.leases.sweep)
+        try:
+            yield runtime
+        finally:
+            await runtime.close()
+    finally:
+        database.close()
+
+
+async def _logged(work: Awaitable[object]) -> None:
+    try:
+        await work
+    except WarmlineError as error:
+        log.warning("Background work failed: %s", error)
+    except Exception:
+        log.exception("Background work failed")

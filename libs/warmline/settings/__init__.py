@@ -1,0 +1,102 @@
+"""Settings come from flags, then `WARMLINE_*`, then `warmline.toml`."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from warmline.errors import Misconfigured
+from warmline.settings.answers import AnswerSettings
+from warmline.settings.cluster import ClusterSettings
+from warmline.settings.router import RouterSettings
+from warmline.settings.stats import PriceOverride, StatsSettings
+from warmline.settings.summaries import DailySettings, SummarySettings
+from warmline.settings.upstreams import ModeName, Upstream
+
+LOOPBACK_HOSTS = frozenset({"127.0.0.1", "::1", "localhost"})
+MAX_BODY_BYTES = 32 << 20
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="WARMLINE_", env_nested_delimiter="__", frozen=True, hide_input_in_errors=True
+    )
+
+    host: str = "127.0.0.1"
+    http_port: Port | None = None  # Unset: the service's usual port.
+    grpc_port: Port | None = None
+    workers: PositiveInt = 1
+    require_keys: bool = False  # Always so off loopback.
+    allow_provider_keys: bool = False  # Where keys are required, a caller's own provider key counts as one.
+
+    data_dir: Path = platformdirs.user_data_path("warmline")
+    database_url: SecretStr | None = None  # Unset: SQLite in the data folder.
+    master_key: Annotated[SecretStr, Field(min_length=32)] | None = None
+
+    upstreams: list[Upstream] = []
+    mode: ModeName | None = None  # For upstreams that state none.
+
+    layout: Literal["default", "classic"] = "default"
+    ttl: Literal["auto", "5m", "1h"] = "auto"
+    rearrange: bool = True
+    compaction: bool = True
+    idle_compaction: bool = True
+    keep_warm: bool = False
+    observe: bool = False
+
+    router: RouterSettings = RouterSettings()
+    summaries: SummarySettings = SummarySettings()
+    daily: DailySettings = DailySettings()
+    answers: AnswerSettings = AnswerSettings()
+    stats: StatsSettings = StatsSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    prices: dict[str, PriceOverride] = {}  # By "model" or "upstream:model"; wildcards work.
+
+    @property
+    def needs_keys(self) -> bool:
+        return self.require_keys or self.host not in LOOPBACK_HOSTS
+
+    @property
+    def replicated(self) -> bool:
+        """Whether another copy of a service may be writing to the same tables."""
+        return self.workers > 1 or self.database_url is not None
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """Flags that are `None` were not given. Without `config`, `./warmline.toml` is read if it exists."""
+    path = config or Path("warmline.toml")
+    try:
+        from_file = tomllib.loads(path.read_text("utf-8-sig")) if config or path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise Misconfigured(f"cannot read {path}: {error}") from None
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
+    try:
+        return Layered(**{name: value for name, value in flags.items() if value is not None})
+    except SettingsError as error:
+        raise Misconfigured(f"bad setting: {error}") from None
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise Misconfigured("bad setting " + "; ".join(problems)) from None

@@ -1,0 +1,1 @@
+"""SQL: the connection, and the table shapes that several services use."""

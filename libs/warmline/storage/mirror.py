@@ -1,0 +1,221 @@
+"""Small per-tenant records that are read from memory and mirrored, encrypted, in SQL.
+
+A request never waits for a write, and keeps working on what is in memory while the database is away.
+Every write gives its row a higher id, so one query brings in all that other processes have changed.
+The last writer wins, and a crash loses up to a second: keep here only what can be learned again.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+from prometheus_client import Counter
+
+from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown, metadata
+
+T = TypeVar("T")
+
+_SYNC_SECONDS = 1.0
+_SWEEP_SECONDS = 600
+_TOMBSTONE_SECONDS = 86_400
+_KEYS_PER_ANCHOR = 8
+_EVICTED = Counter("warmline_evicted_records", "Records dropped because their table was full", ["table"])
+
+
+def mirror_table(name: str) -> sa.Table:
+    return sa.Table(
+        name,
+        metadata,
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("tenant", sa.String, nullable=False),
+        sa.Column("key", sa.String, nullable=False),
+        sa.Column("sealed", sa.LargeBinary),  # NULL tells other processes that the record was deleted.
+        sa.Column("writer", sa.Integer, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False, index=True),
+        sa.UniqueConstraint("tenant", "key"),
+        sa.Index(f"ix_{name}_changes", "tenant", "id"),
+        sqlite_autoincrement=True,
+    )
+
+
+class _Held(msgspec.Struct, Generic[T], gc=False):
+    value: T
+    expires_at: float
+    anchors: Sequence[int]
+
+
+class Shelf(Generic[T]):
+    """One tenant's records, oldest first."""
+
+    def __init__(self, mirror: "Mirror[T]", tenant: str) -> None:
+        self.tenant = tenant
+        self.writer = secrets.randbits(31)
+        self.last_row = 0
+        self.synced_at = -_SYNC_SECONDS
+        self.held: OrderedDict[str, _Held[T]] = OrderedDict()
+        self._keys_by_anchor: dict[int, tuple[str, ...]] = {}
+        self._mirror = mirror
+
+    def get(self, key: str) -> T | None:
+        held = self.held.get(key)
+        return held.value if held and held.expires_at > self._mirror.now() else None
+
+    def find(self, anchor: int) -> Sequence[str]:
+        """The keys of the latest few records that have this anchor."""
+        return self._keys_by_anchor.get(anchor, ())
+
+    def items(self) -> list[tuple[str, T]]:
+        return [(key, value) for key in self.held if (value := self.get(key)) is not None]
+
+    def put(self, key: str, value: T, expires_at: float) -> None:
+        self.hold(key, value, expires_at)
+        self._mirror.changed(self, key)
+        if len(self.held) > self._mirror.limit:
+            _EVICTED.labels(self._mirror.table.name).inc()
+            self.delete(next(iter(self.held)))
+
+    def delete(self, key: str) -> None:
+        self.drop(key)
+        self._mirror.changed(self, key)
+
+    def hold(self, key: str, value: T, expires_at: float) -> None:
+        self.drop(key)
+        anchors, index = tuple(self._mirror.anchors_of(value)), self._keys_by_anchor
+        self.held[key] = _Held(value, expires_at, anchors)
+        self._mirror.size += 1
+        for anchor in anchors:
+            index[anchor] = (key, *index.get(anchor, ())[: _KEYS_PER_ANCHOR - 1])
+
+    def drop(self, key: str) -> None:
+        if (held := self.held.pop(key, None)) is None:
+            return
+        self._mirror.size -= 1
+        for anchor in held.anchors:
+            if others := tuple([each for each in self._keys_by_anchor.pop(anchor, ()) if each != key]):
+                self._keys_by_anchor[anchor] = others
+
+
+class Mirror(Generic[T]):
+    """`limit` bounds each tenant's records, and twice that bounds all that are in memory."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        table: sa.Table,
+        record: type[T],
+        *,
+        limit: int,
+        anchors_of: Callable[[T], Iterable[int]] = lambda _: (),
+    ) -> None:
+        self.table, self.limit, self.anchors_of, self.now = table, limit, anchors_of, runtime.clock.now
+        self.size = 0
+        self._runtime = runtime
+        self._replicated = runtime.settings.replicated
+        self._decode = msgspec.msgpack.Decoder(record).decode
+        self._shelves: OrderedDict[str, Shelf[T]] = OrderedDict()
+        self._unsaved: dict[tuple[str, str], Shelf[T]] = {}
+        self._saving: dict[tuple[str, str], Shelf[T]] = {}
+        self._save_lock = asyncio.Lock()
+        self._changes = (
+            sa.select(table.c.id, table.c.key, table.c.writer, table.c.expires_at)
+            .add_columns(sa.case((table.c.writer != sa.bindparam("writer"), table.c.sealed)))
+            .where(table.c.tenant == sa.bindparam("tenant"), table.c.id > sa.bindparam("after"))
+            .order_by(table.c.id)
+        )
+        runtime.every(_SYNC_SECONDS, self.save, also_at_close=True)
+        runtime.every(_SWEEP_SECONDS, self._sweep)
+
+    async def shelf(self, tenant: str) -> Shelf[T]:
+        """Up to date among replicas, and at most a second behind the command line. Never fails."""
+        if (shelf := self._shelves.get(tenant)) is None:
+            shelf = self._shelves[tenant] = Shelf(self, tenant)
+            while len(self._shelves) > 1 and self.size + len(self._shelves) > 2 * self.limit:
+                self.size -= len(self._shelves.popitem(last=False)[1].held)
+        self._shelves.move_to_end(tenant)
+        if self._replicated or time.monotonic() - shelf.synced_at >= _SYNC_SECONDS:
+            with contextlib.suppress(DatabaseDown):
+                await self._load_changes(shelf)
+        return shelf
+
+    async def erase(self, tenant: str, matches: Callable[[T], bool] = lambda _: True) -> int:
+        """Delete a tenant's records for good. Raises if the database cannot confirm it."""
+        shelf = await self.shelf(tenant)
+        await self._load_changes(shelf)
+        doomed = [key for key, held in shelf.held.items() if matches(held.value)]
+        for key in doomed:
+            shelf.delete(key)
+        await self.save()
+        return len(doomed)
+
+    def changed(self, shelf: Shelf[T], key: str) -> None:
+        if self._replicated and not self._unsaved:
+            self._runtime.spawn(self.save())
+        if len(self._unsaved) < 4 * self.limit:
+            self._unsaved[shelf.tenant, key] = shelf
+
+    async def save(self) -> None:
+        async with self._save_lock:
+            if not self._unsaved:
+                return
+            self._saving, self._unsaved = self._unsaved, {}
+            try:
+                rows = [self._row(shelf, key) for (_, key), shelf in self._saving.items()]
+                await self._runtime.database.run(lambda connection: self._write(connection, rows))
+            except BaseException:
+                self._unsaved = self._saving | self._unsaved
+                raise
+            finally:
+                self._saving = {}
+
+    async def _load_changes(self, shelf: Shelf[T]) -> None:
+        if shelf.last_row:  # Until the first load ends, everyone waits for it.
+            shelf.synced_at = time.monotonic()
+        which = {"tenant": shelf.tenant, "after": shelf.last_row, "writer": shelf.writer}
+        rows = await self._runtime.database.run_briefly(lambda sql: sql.execute(self._changes, which).all())
+        for row_id, key, writer, expires_at, sealed in rows:
+            if row_id <= shelf.last_row:
+                continue
+            shelf.last_row = row_id
+            if (
+                writer == shelf.writer
+                or (shelf.tenant, key) in self._unsaved
+                or (shelf.tenant, key) in self._saving
+            ):
+                continue
+            shelf.drop(key)
+            if sealed is not None:
+                with contextlib.suppress(msgspec.DecodeError):  # Another release's shape: learn it again.
+                    shelf.hold(key, self._decode(self._runtime.vault.open(shelf.tenant, sealed)), expires_at)
+        shelf.synced_at = time.monotonic()
+
+    def _row(self, shelf: Shelf[T], key: str) -> dict[str, Any]:
+        row = {"tenant": shelf.tenant, "key": key, "writer": shelf.writer}
+        if (held := shelf.held.get(key)) is None:
+            return row | {"sealed": None, "expires_at": self.now() + _TOMBSTONE_SECONDS}
+        sealed = self._runtime.vault.seal(shelf.tenant, msgspec.msgpack.encode(held.value))
+        return row | {"sealed": sealed, "expires_at": held.expires_at}
+
+    def _write(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
+        insert = self._runtime.database.insert(self.table)
+        if self._runtime.database.is_postgres:
+            # Writers take turns, so that ids become visible in order and no reader skips one.
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(self.table.name))))
+            insert = insert.on_conflict_do_update(
+                index_elements=["tenant", "key"], set_=dict(insert.excluded)
+            )
+        connection.execute(insert.prefix_with("OR REPLACE", dialect="sqlite"), rows)
+
+    async def _sweep(self) -> None:
+        now = self.now()
+        for shelf in self._shelves.values():
+            for key in [key for key, held in shelf.held.items() if held.expires_at <= now]:
+                shelf.drop(key)
+        expired = self.table.delete().where(self.table.c.expires_at <= now)
+        await self._runtime.database.run(lambda connection: connection.execute(expired))

@@ -1,0 +1,95 @@
+"""Per-tenant encryption and keyed hashes.
+
+Both derive from one random root secret. The database holds that secret only wrapped by the master key, which
+lives outside it. So a new master key rewraps one row, and tenants keep their names and their data.
+"""
+
+import hmac
+import os
+import secrets
+import tempfile
+from functools import lru_cache
+from pathlib import Path
+
+import sqlalchemy as sa
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from warmline.errors import Misconfigured
+from warmline.settings import Settings
+from warmline.storage.database import Database, metadata
+
+MASTER_KEY_FILE = "master.key"
+
+_NONCE_BYTES = 12
+
+root_secrets = sa.Table(
+    "root_secrets",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("wrapped", sa.LargeBinary, nullable=False),
+)
+
+
+class Vault:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._cipher = lru_cache(maxsize=4096)(lambda tenant: AESGCM(self.digest("encryption", tenant)))
+
+    def digest(self, purpose: str, text: str) -> bytes:
+        """A hash that nobody can compute, or guess the input of, without the master key."""
+        return hmac.digest(self._secret, f"{purpose}\n{text}".encode(errors="replace"), "sha256")
+
+    def seal(self, tenant: str, plain: bytes) -> bytes:
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._cipher(tenant).encrypt(nonce, plain, None)
+
+    def open(self, tenant: str, sealed: bytes) -> bytes:
+        """Raises `InvalidTag` for data that belongs to another tenant or was altered."""
+        return self._cipher(tenant).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
+
+    def wrapped_by(self, master_key: str) -> bytes:
+        return Vault(master_key.encode()).seal("root", self._secret)
+
+
+def master_key(settings: Settings, *, may_generate: bool) -> str:
+    if settings.master_key:
+        return settings.master_key.get_secret_value().strip()
+    path = settings.data_dir / MASTER_KEY_FILE
+    if not may_generate and not path.exists():
+        raise Misconfigured(
+            "master_key: services that run apart must share one. Set WARMLINE_MASTER_KEY to 32 or more "
+            "random characters, such as the output of `openssl rand -hex 32`"
+        )
+    if not path.exists():
+        _create_once(path, secrets.token_hex(32))
+    return path.read_text("utf-8-sig").strip()
+
+
+async def unlock(database: Database, master: str) -> Vault:
+    first = database.insert(root_secrets).values(id=1, wrapped=Vault(os.urandom(32)).wrapped_by(master))
+
+    def load(connection: sa.Connection) -> list[bytes]:
+        if not connection.scalar(sa.select(sa.func.count()).select_from(root_secrets)):
+            connection.execute(first.on_conflict_do_nothing())
+        return list(connection.scalars(sa.select(root_secrets.c.wrapped)))
+
+    for wrapped in await database.run(load):
+        try:
+            return Vault(Vault(master.encode()).open("root", wrapped))
+        except InvalidTag:
+            continue
+    raise Misconfigured("master_key: this is not the key that the database was set up with")
+
+
+def _create_once(path: Path, text: str) -> None:
+    """Linking a finished file into place means that racing processes all end up with the same one."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(text)
+        draft.flush()
+        os.fsync(draft.fileno())
+        try:
+            path.hardlink_to(draft.name)
+        except FileExistsError:
+            return

@@ -1,0 +1,32 @@
+"""Keys, leases and the router's tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from warmline_migrations.shapes import create_mirror_table
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "root_secrets",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("wrapped", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "credentials",
+        sa.Column("digest", sa.String, primary_key=True),
+        sa.Column("tenant", sa.String, nullable=False),
+        sa.Column("key_id", sa.String),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("revoked_at", sa.Double),
+    )
+    op.create_table(
+        "leases",
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("holder", sa.String, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+    )
+    create_mirror_table("host_health")

@@ -1,0 +1,8 @@
+"""The summarizer service's tables."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass
