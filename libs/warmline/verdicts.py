@@ -1,0 +1,61 @@
+"""What each verdict is called, and what a user can do about it."""
+
+from typing import NamedTuple
+
+from warmline.v1 import common_pb2 as pb
+
+
+class Advice(NamedTuple):
+    label: str
+    remedy: str
+
+
+VERDICTS: dict[int, Advice] = {
+    pb.VERDICT_UNSPECIFIED: Advice(
+        "not judged", "The request failed, or was forwarded without a look at its layout."
+    ),
+    pb.VERDICT_BUILDING: Advice(
+        "building", "Nothing to fix: this prefix is new, and the next turn can read it."
+    ),
+    pb.VERDICT_HIT: Advice("hit", "Nothing to fix."),
+    pb.VERDICT_EXPIRED: Advice(
+        "expired", "The pause outlasted the cache. If such pauses are usual, try `--keep-warm` or `--ttl 1h`."
+    ),
+    pb.VERDICT_UNDER_MINIMUM: Advice(
+        "under the minimum", "Nothing to fix: caching starts once the prompt reaches this model's minimum."
+    ),
+    pb.VERDICT_PREFIX_CHANGED: Advice(
+        "prefix changed",
+        "Keep tools, settings and earlier messages the same between turns, and wrap system text that "
+        "changes in `<gateway_volatile_context>`.",
+    ),
+    pb.VERDICT_WINDOW_SLIDING: Advice(
+        "window sliding",
+        "The client drops its oldest messages. Raise its context limit, and let Warmline summarise instead.",
+    ),
+    pb.VERDICT_MARKERS_IGNORED: Advice(
+        "markers ignored",
+        "The upstream neither reads nor writes. Run `warmline doctor` to find a `--mode` that it honours.",
+    ),
+    pb.VERDICT_ROUTING_DRIFT: Advice(
+        "routing drift",
+        "The upstream writes a warm prefix again, so turns reach different backends. Run `warmline doctor`, "
+        "and ask the relay for sticky routing.",
+    ),
+    pb.VERDICT_OPENROUTER_HASH_CHANGED: Advice(
+        "OpenRouter hash changed",
+        "OpenRouter routes by the first system message and the first other message. Keep both the same.",
+    ),
+    pb.VERDICT_HOST_DOWNGRADED: Advice(
+        "host downgraded",
+        "The upstream refused markers or the 1h lifetime. Run `warmline doctor` to see what it takes now.",
+    ),
+    pb.VERDICT_USAGE_NOT_REPORTED: Advice(
+        "usage not reported",
+        "The upstream gives no cache figures, so hits cannot be seen. Check its bill; on vLLM, pass "
+        "`--enable-prompt-tokens-details`.",
+    ),
+    pb.VERDICT_NOT_WORTH_WRITING: Advice(
+        "not worth writing", "Nothing to fix: a write was expected to cost more than it would save."
+    ),
+}
