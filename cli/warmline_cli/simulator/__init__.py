@@ -29,7 +29,7 @@ Scripting the next generation requests, one step each
         Fail(429, headers={"retry-after": "1"}),         # an error; `body=` replaces the usual one
         Reply("Looking.", tool_calls=[ToolCall("search", {"q": "x"})]),
         Reply("No.", stop="refusal"),                    # or stop="max_tokens"
-        stall := Stall(after_chunks=2),                  # waits for `stall.release()`; 0 is before the headers
+        stall := Stall(after_chunks=2),                  # until `stall.release()`; 0 is before the headers
         StreamError(after_chunks=3),                     # an error event inside a 200 stream
         Drop(after_chunks=3),                            # closes the connection; 0 is before the headers
     )
@@ -44,7 +44,8 @@ Billing without HTTP
     bill.begin()                                         # its writes become readable; see `bill.usage`
 """
 
-from warmline_cli.simulator.app import Received, SimulatedProvider
+from warmline_cli.simulator.app import SimulatedProvider
+from warmline_cli.simulator.exchange import Received
 from warmline_cli.simulator.ledger import Bill, Ledger
 from warmline_cli.simulator.prompt import Usage
 from warmline_cli.simulator.rules import Flavour, Quirks, Rules

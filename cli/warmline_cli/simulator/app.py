@@ -184,7 +184,7 @@ async def _fail(exchange: Exchange, wire: Format, failure: Fail) -> None:
 
 def _model_list() -> Json:
     """One list with the fields of both Anthropic's and OpenAI's."""
-    anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+    anthropic = {"type": "model", "lifecycle": "active", "created_at": "1970-01-01T00:00:00Z"}
     openai = {"object": "model", "created": 0, "owned_by": "simulator"}
     data = [{"id": model, "display_name": model, **anthropic, **openai} for model in MODELS]
     return {"object": "list", "data": data, "has_more": False, "first_id": MODELS[0], "last_id": MODELS[-1]}

@@ -72,7 +72,7 @@ def _check_tool_pairs(turns: list[Turn]) -> None:
         if calls or results:
             if unexpected := set(results) - set(calls):
                 raise InvalidRequest(
-                    f"messages.{turn.number}: unexpected `tool_use_id` in `tool_result` blocks: {min(unexpected)}"
+                    f"messages.{turn.number}: unexpected `tool_use_id` in `tool_result`: {min(unexpected)}"
                 )
             leading = [block.get("tool_use_id", "") for block in turn.blocks[: len(results)]]
             if sorted(leading) != sorted(calls):

@@ -50,7 +50,8 @@ def _is_result(block: Json) -> bool:
 
 def unmarked(block: Json) -> Json:
     """The block without its marker, in the one form that equivalent inputs share."""
-    fields = {name: value for name, value in sorted(block.items()) if name != "cache_control"}
+    fields = {name: value for name, value in sorted(block.items()) if value is not None}
+    fields.pop("cache_control", None)
     if block.get("type") == "tool_result":
         fields["content"] = blocks_of(fields.get("content"))
     return fields
@@ -128,7 +129,7 @@ def _content(block: Json) -> bytes:
     if kind in ("image", "document") and block["source"]["type"] not in ("text", "content"):
         return media(unmarked(block))
     if kind == "thinking":
-        return str.encode(block["thinking"])
+        return b"<thinking>" + str.encode(block["thinking"])
     fields = unmarked(block)
     nested = fields.pop("content") if kind == "tool_result" else []
     if any(

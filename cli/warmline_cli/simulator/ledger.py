@@ -84,6 +84,8 @@ class Ledger:
             claude_checks.check_parameters(body, headers.get("anthropic-version", ""))
             return _read_claude(body, _betas(headers), account)
         _refuse_fields(body, UNKNOWN_TO_OPENAI if self.flavour == "openai" else ())
+        if (body.get("stream_options") or {}).get("include_usage") and not body.get("stream"):
+            raise InvalidRequest("stream_options: only allowed when stream is true")
         if dialect == "responses":
             messages = openai_prompt.messages_of_responses(body)
         elif on_openrouter and takes_markers:
@@ -129,7 +131,7 @@ def _read_claude(body: Json, betas: list[str], account: str) -> ClaudePrompt:
     claude_checks.check_conversation(body, turns, betas)
     turns, dropped, binding = thinking.verify(body, turns)
     prompt = claude_prompt.read(body, turns, betas, account)
-    return ClaudePrompt(prompt, dropped, binding if thinking.is_on(body) else None)
+    return ClaudePrompt(prompt, dropped, binding)
 
 
 def _betas(headers: Mapping[str, str]) -> list[str]:

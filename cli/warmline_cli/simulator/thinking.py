@@ -32,14 +32,16 @@ class Binding(NamedTuple):
 class Verified(NamedTuple):
     turns: list[Turn]  # Without the blocks that were dropped.
     dropped: list[Json]  # The reply's `input_transformations`.
-    binding: Binding  # For the reply's own thinking.
+    binding: Binding | None  # For the reply's own thinking, if thinking is on.
 
 
-def is_on(body: Json) -> bool:
+def _is_on(body: Json) -> bool:
     return bool((body.get("thinking") or {}).get("type", "disabled") != "disabled")
 
 
 def verify(body: Json, turns: list[Turn]) -> Verified:
+    if not _is_on(body) and not any(block["type"] in THINKING for turn in turns for block in turn.blocks):
+        return Verified(turns, [], None)
     model, binds = _digest(body["model"]), profile_for(body["model"]).binds_thinking
     prefix = xxh3_64(_canonical("", [*(body.get("tools") or ()), *blocks_of(body.get("system") or ())]))
     previous = ""
@@ -64,7 +66,7 @@ def verify(body: Json, turns: list[Turn]) -> Verified:
         kept.append(turn._replace(blocks=blocks))
         if binds:
             prefix.update(_canonical(turn.role + (turn.clear_at or ""), blocks))
-    return Verified(kept, dropped, Binding(model, prefix.hexdigest(), previous))
+    return Verified(kept, dropped, Binding(model, prefix.hexdigest(), previous) if _is_on(body) else None)
 
 
 def _signed_binding(block: Json, path: str) -> Binding | None:
@@ -82,7 +84,7 @@ def _drop(body: Json, path: str) -> Json:
     controls = (body.get("thinking") or {}).get("block_binding") or {}
     if controls.get("prefix_mismatch_behavior") != "drop_block":
         raise InvalidRequest(
-            f"{path}: Invalid `signature` in `thinking` block. The block is bound to a different conversation."
+            f"{path}: Invalid `signature` in `thinking` block. It is bound to a different conversation."
         )
     return {"type": "thinking_dropped", "path": path, "reason": "prefix_binding_mismatch"}
 

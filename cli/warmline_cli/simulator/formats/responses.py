@@ -62,14 +62,13 @@ def _output(answer: Answer) -> Iterator[Json]:
 
 
 def _events(response: Json) -> Iterator[Event]:
-    begun = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": response | begun}
     for index, item in enumerate(response["output"]):
-        empty, fill = (
-            ({"content": []}, _text) if item["type"] == "message" else ({"arguments": ""}, _arguments)
-        )
+        is_text = item["type"] == "message"
+        empty: Json = {"content": []} if is_text else {"arguments": ""}
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        for kind, fields in fill(item):
+        for kind, fields in _text(item) if is_text else _arguments(item):
             yield kind, {"output_index": index, "item_id": item["id"], **fields}
         yield "output_item.done", {"output_index": index, "item": item}
     yield response["status"], {"response": response}
