@@ -24,10 +24,12 @@ def content_blocks(message: Json) -> list[Json]:
         return [text_block(content)] if content and not content.isspace() else []
     blocks: list[Json] = []
     for part in optional_objects(message, "content"):
-        block = _block(part)
-        if block["type"] != "text" or block["text"].strip():
-            blocks.append(block)
-        mark_last(blocks, part.get("cache_control"))
+        if part.get("type") != "text":
+            blocks += _other_blocks(part)
+        elif (text := required(part, "text", str)) and not text.isspace():
+            blocks.append({"type": "text", "text": text})
+        if "cache_control" in part:
+            mark_last(blocks, part["cache_control"])
     return blocks
 
 
@@ -44,6 +46,8 @@ def assistant_blocks(message: Json) -> list[Json]:
     if message.get("audio") or message.get("function_call"):
         raise InvalidRequest("`audio` and `function_call` cannot be sent to a Messages upstream")
     blocks = content_blocks(message)
+    if len(message) == 2 and "content" in message:
+        return blocks
     if not any(block["type"] in THINKING_TYPES for block in blocks):
         blocks[:0] = _thinking_blocks(message)
     if refusal := optional(message, "refusal", str):
@@ -68,22 +72,20 @@ def tool_result(message: Json) -> Json:
     return result
 
 
-def _block(part: Json) -> Json:
+def _other_blocks(part: Json) -> list[Json]:
     match required(part, "type", str):
-        case "text":
-            return text_block(required(part, "text", str))
         case "refusal":
-            return text_block(required(part, "refusal", str))
+            return content_blocks({"content": required(part, "refusal", str)})
         case "image_url":
             image = part.get("image_url")
             url = image if isinstance(image, str) else required(required(part, "image_url", dict), "url", str)
-            return _attachment(url, "image")
+            return [_attachment(url, "image")]
         case "file":
-            return _file(required(part, "file", dict))
+            return [_file(required(part, "file", dict))]
         case "input_audio" | "video_url":
             raise InvalidRequest("audio and video cannot be sent to a Messages upstream")
     # Some clients put Messages blocks in a Chat request. The upstream judges those.
-    return {key: value for key, value in part.items() if key != "cache_control"}
+    return [{key: value for key, value in part.items() if key != "cache_control"}]
 
 
 def _file(file: Json) -> Json:

@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 from hashlib import sha256
+from typing import Any
 
 from warmline.dialects.chat_content import THINKING_TYPES, text_block
 from warmline.dialects.chat_history import translate_history
@@ -193,7 +194,7 @@ def _add_sampling(request: Json, document: Json) -> None:
 def _add_stop(request: Json, stop: object) -> None:
     if stop is None:
         return
-    sequences = stop if isinstance(stop, list) else [stop]
+    sequences: list[Any] = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(sequence, str) for sequence in sequences):
         raise InvalidRequest("`stop` must be a string or an array of strings")
     if kept := [sequence for sequence in sequences if sequence.strip()]:  # Messages refuses blank ones.

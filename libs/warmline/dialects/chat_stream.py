@@ -15,6 +15,7 @@ from warmline.jsonio import Json
 
 _DELTA_OPENING = b"event: content_block_delta\ndata:"
 _DELTA_OPENING_LENGTH = len(_DELTA_OPENING)
+_MAX_OPEN_CALLS = 1024
 _PING = b": ping\n\n"
 
 
@@ -30,6 +31,11 @@ class _TextEvent(msgspec.Struct, gc=False):
 _decode_text_event = msgspec.json.Decoder(_TextEvent).decode
 
 
+class _Call(msgspec.Struct):
+    index: int
+    unsent_arguments: str  # A call without input has no deltas, but Chat clients need "{}".
+
+
 class MessagesToChat(StreamReader):
     def __init__(self, *, include_usage: bool) -> None:
         super().__init__()
@@ -37,8 +43,7 @@ class MessagesToChat(StreamReader):
         self._events = MessageEvents(self.outcome)
         self._ended = False
         self._calls = self._thoughts = 0
-        self._open_call: tuple[int, int] | None = None  # The block's index, and the call's.
-        self._unsent_arguments = ""  # A call without input has no deltas, but Chat clients need "{}".
+        self._open_calls: dict[int, _Call] = {}  # By block index.
         self._open({})
 
     def feed(self, chunk: bytes) -> bytes:
@@ -84,7 +89,7 @@ class MessagesToChat(StreamReader):
             case "content_block_delta":
                 return self._continue_block(as_count(event.get("index")), as_object(event.get("delta")))
             case "content_block_stop":
-                return self._arguments(as_count(event.get("index")), self._unsent_arguments)
+                return self._stop_block(as_count(event.get("index")))
             case "message_delta":
                 return b""
             case "message_stop":
@@ -103,9 +108,11 @@ class MessagesToChat(StreamReader):
         match block.get("type"):
             case "text" if text := as_text(block.get("text")):
                 return self._chunk({"content": text})
+            case "tool_use" if len(self._open_calls) >= _MAX_OPEN_CALLS:
+                return self._fail({}, "the upstream opened too many tool calls")
             case "tool_use":
-                self._open_call, self._calls = (index, self._calls), self._calls + 1
-                self._unsent_arguments = chat_reply.tool_arguments(block)
+                self._open_calls[index] = _Call(self._calls, chat_reply.tool_arguments(block))
+                self._calls += 1
                 call = chat_reply.chat_tool_call(as_text(block.get("id")), as_text(block.get("name")), "")
                 return self._chunk({"tool_calls": [{"index": self._calls - 1, **call}]})
             case "thinking" | "redacted_thinking":
@@ -119,25 +126,29 @@ class MessagesToChat(StreamReader):
             case "text_delta":
                 return self._chunk({"content": as_text(delta.get("text"))})
             case "input_json_delta":
-                return self._arguments(index, as_text(delta.get("partial_json"))) or _PING
+                return (
+                    self._arguments(self._open_calls.get(index), as_text(delta.get("partial_json"))) or _PING
+                )
             case "thinking_delta":
                 return self._reasoning(thought | {"text": as_text(delta.get("thinking"))})
             case "signature_delta":
                 return self._reasoning(thought | {"signature": as_text(delta.get("signature"))})
         return _PING
 
+    def _stop_block(self, index: int) -> bytes:
+        call = self._open_calls.pop(index, None)
+        return self._arguments(call, call.unsent_arguments) if call else b""
+
     def _reasoning(self, detail: Json) -> bytes:
         text = {"reasoning_content": detail["text"]} if detail.get("text") else {}
         return self._chunk({**text, "reasoning_details": [detail]})
 
-    def _arguments(self, index: int, arguments: str) -> bytes:
+    def _arguments(self, call: _Call | None, arguments: str) -> bytes:
         """The input of a tool that the provider runs itself is not the client's to see."""
-        if not arguments or self._open_call is None or self._open_call[0] != index:
+        if call is None or not arguments:
             return b""
-        self._unsent_arguments = ""
-        return self._chunk(
-            {"tool_calls": [{"index": self._open_call[1], "function": {"arguments": arguments}}]}
-        )
+        call.unsent_arguments = ""
+        return self._chunk({"tool_calls": [{"index": call.index, "function": {"arguments": arguments}}]})
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
         return data_event(

@@ -14,6 +14,7 @@ _STOP_REASONS = {
     **dict.fromkeys(("refusal", "content_filter"), "refusal"),
     **dict.fromkeys(("error", "schema_enforcement_failed", "abort", "insufficient_system_resource"), "error"),
 }
+_PRECEDENCE = ("", "end", "tool_call", "length", "refusal", "error")  # When a reply gives several.
 
 
 @dataclass(slots=True)
@@ -43,8 +44,7 @@ def note_completion(outcome: Outcome, completion: Json) -> None:
             _note_signature(outcome, detail)
         if message.get("refusal"):
             _note_stop(outcome, "refusal")
-        # Some servers say "stop" after a tool call.
-        if message.get("tool_calls") and choice.get("finish_reason") == "stop":
+        if message.get("tool_calls"):  # Some servers say "stop" after a tool call.
             _note_stop(outcome, "tool_calls")
         _note_stop(outcome, "error" if choice.get("error") else choice.get("finish_reason"))
 
@@ -95,5 +95,5 @@ def _note_stop(outcome: Outcome, reason: object) -> None:
     stop_reason = _STOP_REASONS.get(as_text(reason), "end")
     if stop_reason == "error":
         note_failure(outcome)
-    elif outcome.stop_reason in ("", "end"):  # A plain end never hides a more telling reason.
-        outcome.stop_reason = stop_reason
+    else:
+        outcome.stop_reason = max(outcome.stop_reason, stop_reason, key=_PRECEDENCE.index)

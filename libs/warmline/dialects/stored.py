@@ -162,6 +162,8 @@ def _merge_entries(entries: list[Any]) -> list[Any]:
     groups: defaultdict[int, list[Json]] = defaultdict(list)
     for entry in entries:
         groups[as_count(entry.get("index"))].append(entry)
+    if any(len({as_text(entry.get("type")) for entry in group} - {""}) > 1 for group in groups.values()):
+        raise _Unfoldable
     return [_merge(groups[index]) | {"index": index} for index in sorted(groups)]
 
 

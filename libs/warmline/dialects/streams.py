@@ -5,13 +5,14 @@ on; whatever it cannot be sure of is split into events and parsed.
 """
 
 import re
+from typing import Literal
 
 import msgspec
 
 from warmline.dialects.chat_stream import MessagesToChat
 from warmline.dialects.message_events import MessageEvents
 from warmline.dialects.outcome import note_completion, note_end, note_failure, note_response
-from warmline.dialects.shapes import as_object, parse
+from warmline.dialects.shapes import as_object, as_objects, parse
 from warmline.dialects.sse import StreamReader, event_data, take_events
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, Dialect
 
@@ -76,10 +77,19 @@ class _ResponsesStream(StreamReader):
             note_end(self.outcome)
 
 
+class _Continuation(msgspec.Struct, gc=False):
+    """More of a tool call's arguments, or of the thinking."""
+
+    id: None = None
+    signature: Literal[""] | None = None
+    data: None = None
+
+
 class _OrdinaryDelta(msgspec.Struct, gc=False):
     refusal: None = None
-    reasoning_details: tuple[()] | None = None
-    thinking_blocks: None = None
+    tool_calls: tuple[_Continuation, ...] | None = None
+    reasoning_details: tuple[_Continuation, ...] | None = None
+    thinking_blocks: tuple[_Continuation, ...] | None = None
 
 
 class _OrdinaryChoice(msgspec.Struct, gc=False):
@@ -104,6 +114,7 @@ class _ChatStream(StreamReader):
         super().__init__()
         self._hide_usage = hide_usage
         self._started = False  # The first chunk is always read: it names the provider.
+        self._finished = False
 
     def feed(self, chunk: bytes) -> bytes:
         if not self._unfinished and self._is_ordinary(chunk):
@@ -120,7 +131,7 @@ class _ChatStream(StreamReader):
     def finish(self) -> bytes:
         rest = self._take_rest()
         shown = self._note(rest)
-        if self.outcome.stop_reason:  # Not every server sends [DONE].
+        if self._finished:  # Not every server sends [DONE].
             note_end(self.outcome)
         return rest if self._hide_usage and shown else b""
 
@@ -140,6 +151,8 @@ class _ChatStream(StreamReader):
             note_end(self.outcome)
             return True
         chunk = parse(data) if data else {}
-        self._started = self._started or bool(chunk.get("choices"))
+        for choice in as_objects(chunk.get("choices")):
+            self._started = True
+            self._finished |= bool(choice.get("finish_reason"))
         note_completion(self.outcome, chunk)
         return not chunk.get("usage") or bool(chunk.get("choices") or chunk.get("error"))

@@ -1,6 +1,7 @@
 """Every provider's token counts as one `Usage`, whose input counts never overlap."""
 
 from decimal import Decimal
+from typing import TypeGuard
 
 from warmline.dialects.shapes import as_count, as_object, as_objects
 from warmline.jsonio import Json
@@ -36,7 +37,7 @@ def read_usage(document: Json, *, cache_is_inside_input: bool) -> Usage | None:
 
 
 def merge_counts(earlier: Json, later: Json) -> Json:
-    """Streamed Messages counts are running totals. Some relays fill the input counts that they omit with zero."""
+    """Streamed Messages counts are running totals. Some relays send zero for inputs they omit."""
     has_input = as_count(*map(later.get, _MESSAGES_INPUTS))
     return earlier | {
         key: value
@@ -45,7 +46,7 @@ def merge_counts(earlier: Json, later: Json) -> Json:
     }
 
 
-def _is_cost(value: object) -> bool:
+def _is_cost(value: object) -> TypeGuard[int | Decimal]:
     return isinstance(value, int | Decimal) and not isinstance(value, bool) and 0 <= value < _MAX_COST
 
 
