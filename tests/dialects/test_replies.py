@@ -134,3 +134,10 @@ def test_a_damaged_reply_never_raises_or_counts_below_zero(document):
     for upstream, client in [(MESSAGES, CHAT), (CHAT, CHAT), (RESPONSES, RESPONSES)]:
         assert min(counts(read_reply(body, upstream, client)[1].usage)) >= 0
         assert isinstance(reply_text(body, upstream), str)
+
+
+@pytest.mark.parametrize("message", [1, None, {}])
+def test_a_translated_error_has_a_text_message_whatever_the_upstream_sent(message):
+    body = translate_error(encode({"error": {"message": message, "type": None, "details": {"a": 1}}}), 400)
+    error = ErrorObject.model_validate(json.loads(body)["error"])
+    assert (error.type, error.details) == ("invalid_request_error", {"a": 1})

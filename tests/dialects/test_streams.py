@@ -201,3 +201,15 @@ def test_a_damaged_stream_never_raises_and_reads_the_same_however_it_is_cut(even
         assert undated(relay(chunks, upstream, client, usage=False)) == expected
         if reply := fold_stream(stream, upstream):
             assert as_stream(reply, upstream, include_usage=True).endswith(b"\n\n")
+
+
+def test_an_error_event_nested_near_the_recursion_limit_still_ends_the_stream():
+    for depth in range(800, 1100):
+        event = b'data: {"error":%b}\n\n' % (b'{"a":' * depth + b"1" + b"}" * depth)
+        assert relay([event], MESSAGES, CHAT)[0].startswith(b'data: {"error":{"message":"the upstream')
+
+
+def test_a_blank_line_does_not_hold_back_the_next_comment():
+    reader = open_stream(CHAT, CHAT, client_wants_usage=False)
+    lines = [b": one\n", b"\n", b": two\n"]
+    assert [reader.feed(line) for line in lines] == lines

@@ -22,7 +22,7 @@ Errors:
 
 Stored answers:
     fold_stream(data, dialect) -> bytes | None   a whole stream as a plain reply; None unless complete
-    as_stream(reply, dialect, include_usage=...) -> bytes
+    as_stream(reply, dialect, include_usage=...) -> bytes   `InvalidRequest` if nested too deeply to write
 """
 
 from warmline.dialects.chat_request import chat_to_messages

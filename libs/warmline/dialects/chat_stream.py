@@ -168,4 +168,5 @@ class MessagesToChat(StreamReader):
     def _fail(self, event: Json, fallback: str) -> bytes:
         self._ended = True
         note_failure(self.outcome)
-        return data_event(error_to_chat(event, 502, fallback))
+        error = {key: as_text(as_object(event.get("error")).get(key)) for key in ("type", "message")}
+        return data_event(error_to_chat({"error": error}, 502, fallback))

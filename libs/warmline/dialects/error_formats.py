@@ -46,9 +46,11 @@ def translate_error(body: bytes, status: int) -> bytes:
 
 def error_to_chat(document: Json, status: int, fallback: str) -> Json:
     result = _error(DIALECT_CHAT, status, fallback)
-    result["error"] |= as_object(document.get("error"))
-    if "request_id" in document:
-        result["request_id"] = document["request_id"]
+    error = as_object(document.get("error"))
+    wording = {key: as_text(error.get(key)) or result["error"][key] for key in ("message", "type")}
+    result["error"] |= error | wording
+    if request_id := as_text(document.get("request_id")):
+        result["request_id"] = request_id
     return result
 
 

@@ -21,7 +21,7 @@ _only_block_deltas = re.compile(rb"(?:event: content_block_delta\r?\ndata:[^\n]*
 _only_response_deltas = re.compile(
     rb"(?:event: response\.[a-z_]++\.delta\r?\ndata:[^\n]*+\n\r?\n)++"
 ).fullmatch
-_only_comments = re.compile(rb"(?::[^\n]*+\n)++").fullmatch
+_only_comments = re.compile(rb"(?::[^\n]*+\n|\r?\n)++").fullmatch
 
 
 def open_stream(
