@@ -25,13 +25,35 @@ _sym_db = _symbol_database.Default()
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19warmline/v1/answers.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto2S\n\x0e\x41nswersService\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19warmline/v1/answers.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xb9\x01\n\rLookupRequest\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12%\n\x07\x64ialect\x18\x02 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x10\n\x08upstream\x18\x03 \x01(\t\x12\x0f\n\x07profile\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x0c\n\x04tags\x18\x06 \x03(\t\x12\x0f\n\x07\x63ontext\x18\x07 \x03(\t\x12\x0f\n\x07session\x18\x08 \x01(\t\x12\x0f\n\x07refresh\x18\t \x01(\x08\"|\n\x0eLookupResponse\x12&\n\x03hit\x18\x01 \x01(\x0b\x32\x19.warmline.v1.StoredAnswer\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x15\n\rlease_seconds\x18\x03 \x01(\x01\x12\x1b\n\x13searched_by_meaning\x18\x04 \x01(\x08\"i\n\x0cStoredAnswer\x12\r\n\x05reply\x18\x01 \x01(\x0c\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x12\n\nby_meaning\x18\x04 \x01(\x08\"P\n\x0cStoreRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\r\n\x05reply\x18\x02 \x01(\x0c\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.warmline.v1.Usage\" \n\rStoreResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"\x1e\n\x0cRenewRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\"\x0f\n\rRenewResponse\" \n\x0eReleaseRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\"\x11\n\x0fReleaseResponse\"\x81\x01\n\x11InvalidateRequest\x12\x14\n\x07version\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05model\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x03tag\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\neverything\x18\x04 \x01(\x08\x42\n\n\x08_versionB\x08\n\x06_modelB\x06\n\x04_tag\"%\n\x12InvalidateResponse\x12\x0f\n\x07\x61nswers\x18\x01 \x01(\x03\x32\xab\x03\n\x0e\x41nswersService\x12\x41\n\x06Lookup\x12\x1a.warmline.v1.LookupRequest\x1a\x1b.warmline.v1.LookupResponse\x12>\n\x05Store\x12\x19.warmline.v1.StoreRequest\x1a\x1a.warmline.v1.StoreResponse\x12>\n\x05Renew\x12\x19.warmline.v1.RenewRequest\x1a\x1a.warmline.v1.RenewResponse\x12\x44\n\x07Release\x12\x1b.warmline.v1.ReleaseRequest\x1a\x1c.warmline.v1.ReleaseResponse\x12M\n\nInvalidate\x12\x1e.warmline.v1.InvalidateRequest\x1a\x1f.warmline.v1.InvalidateResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmline.v1.answers_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ANSWERSSERVICE']._serialized_start=68
-  _globals['_ANSWERSSERVICE']._serialized_end=151
+  _globals['_LOOKUPREQUEST']._serialized_start=69
+  _globals['_LOOKUPREQUEST']._serialized_end=254
+  _globals['_LOOKUPRESPONSE']._serialized_start=256
+  _globals['_LOOKUPRESPONSE']._serialized_end=380
+  _globals['_STOREDANSWER']._serialized_start=382
+  _globals['_STOREDANSWER']._serialized_end=487
+  _globals['_STOREREQUEST']._serialized_start=489
+  _globals['_STOREREQUEST']._serialized_end=569
+  _globals['_STORERESPONSE']._serialized_start=571
+  _globals['_STORERESPONSE']._serialized_end=603
+  _globals['_RENEWREQUEST']._serialized_start=605
+  _globals['_RENEWREQUEST']._serialized_end=635
+  _globals['_RENEWRESPONSE']._serialized_start=637
+  _globals['_RENEWRESPONSE']._serialized_end=652
+  _globals['_RELEASEREQUEST']._serialized_start=654
+  _globals['_RELEASEREQUEST']._serialized_end=686
+  _globals['_RELEASERESPONSE']._serialized_start=688
+  _globals['_RELEASERESPONSE']._serialized_end=705
+  _globals['_INVALIDATEREQUEST']._serialized_start=708
+  _globals['_INVALIDATEREQUEST']._serialized_end=837
+  _globals['_INVALIDATERESPONSE']._serialized_start=839
+  _globals['_INVALIDATERESPONSE']._serialized_end=876
+  _globals['_ANSWERSSERVICE']._serialized_start=879
+  _globals['_ANSWERSSERVICE']._serialized_end=1306
 # @@protoc_insertion_point(module_scope)

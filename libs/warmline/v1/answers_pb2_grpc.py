@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from warmline.v1 import answers_pb2 as warmline_dot_v1_dot_answers__pb2
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
@@ -26,7 +27,7 @@ if _version_not_supported:
 
 
 class AnswersServiceStub:
-    """The result cache and the semantic cache.
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant.
     """
 
     def __init__(self, channel):
@@ -35,6 +36,31 @@ class AnswersServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Lookup = channel.unary_unary(
+                '/warmline.v1.AnswersService/Lookup',
+                request_serializer=warmline_dot_v1_dot_answers__pb2.LookupRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_answers__pb2.LookupResponse.FromString,
+                _registered_method=True)
+        self.Store = channel.unary_unary(
+                '/warmline.v1.AnswersService/Store',
+                request_serializer=warmline_dot_v1_dot_answers__pb2.StoreRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_answers__pb2.StoreResponse.FromString,
+                _registered_method=True)
+        self.Renew = channel.unary_unary(
+                '/warmline.v1.AnswersService/Renew',
+                request_serializer=warmline_dot_v1_dot_answers__pb2.RenewRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_answers__pb2.RenewResponse.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/warmline.v1.AnswersService/Release',
+                request_serializer=warmline_dot_v1_dot_answers__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_answers__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
+        self.Invalidate = channel.unary_unary(
+                '/warmline.v1.AnswersService/Invalidate',
+                request_serializer=warmline_dot_v1_dot_answers__pb2.InvalidateRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_answers__pb2.InvalidateResponse.FromString,
+                _registered_method=True)
         self.Forget = channel.unary_unary(
                 '/warmline.v1.AnswersService/Forget',
                 request_serializer=warmline_dot_v1_dot_common__pb2.ForgetRequest.SerializeToString,
@@ -43,11 +69,48 @@ class AnswersServiceStub:
 
 
 class AnswersServiceServicer:
-    """The result cache and the semantic cache.
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant.
     """
 
+    def Lookup(self, request, context):
+        """Returns a stored answer, or a ticket with which to store one. While another caller is fetching the same
+        answer, waits for it. Fails with INVALID_ARGUMENT on a malformed body or an unknown profile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Store(self, request, context):
+        """Keeps a reply if it is complete and calls no tool, and ends the ticket's lease. Safe to retry.
+        Fails with PERMISSION_DENIED on a ticket that was not issued to this tenant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Renew(self, request, context):
+        """Extends a leader's lease while it waits for its provider.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Ends a leader's lease without an answer, so that a waiting caller takes over at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Invalidate(self, request, context):
+        """Removes answers, and refuses those that are still being fetched. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Forget(self, request, context):
-        """Erases the tenant's stored answers, or one session's.
+        """Erases the tenant's stored answers and their vectors, or one session's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -56,6 +119,31 @@ class AnswersServiceServicer:
 
 def add_AnswersServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Lookup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lookup,
+                    request_deserializer=warmline_dot_v1_dot_answers__pb2.LookupRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_answers__pb2.LookupResponse.SerializeToString,
+            ),
+            'Store': grpc.unary_unary_rpc_method_handler(
+                    servicer.Store,
+                    request_deserializer=warmline_dot_v1_dot_answers__pb2.StoreRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_answers__pb2.StoreResponse.SerializeToString,
+            ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=warmline_dot_v1_dot_answers__pb2.RenewRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_answers__pb2.RenewResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=warmline_dot_v1_dot_answers__pb2.ReleaseRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_answers__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Invalidate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Invalidate,
+                    request_deserializer=warmline_dot_v1_dot_answers__pb2.InvalidateRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_answers__pb2.InvalidateResponse.SerializeToString,
+            ),
             'Forget': grpc.unary_unary_rpc_method_handler(
                     servicer.Forget,
                     request_deserializer=warmline_dot_v1_dot_common__pb2.ForgetRequest.FromString,
@@ -70,8 +158,143 @@ def add_AnswersServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AnswersService:
-    """The result cache and the semantic cache.
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant.
     """
+
+    @staticmethod
+    def Lookup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.AnswersService/Lookup',
+            warmline_dot_v1_dot_answers__pb2.LookupRequest.SerializeToString,
+            warmline_dot_v1_dot_answers__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Store(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.AnswersService/Store',
+            warmline_dot_v1_dot_answers__pb2.StoreRequest.SerializeToString,
+            warmline_dot_v1_dot_answers__pb2.StoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.AnswersService/Renew',
+            warmline_dot_v1_dot_answers__pb2.RenewRequest.SerializeToString,
+            warmline_dot_v1_dot_answers__pb2.RenewResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.AnswersService/Release',
+            warmline_dot_v1_dot_answers__pb2.ReleaseRequest.SerializeToString,
+            warmline_dot_v1_dot_answers__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Invalidate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.AnswersService/Invalidate',
+            warmline_dot_v1_dot_answers__pb2.InvalidateRequest.SerializeToString,
+            warmline_dot_v1_dot_answers__pb2.InvalidateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Forget(request,

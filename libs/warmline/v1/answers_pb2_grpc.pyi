@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from warmline.v1 import answers_pb2 as _answers_pb2
 from warmline.v1 import common_pb2 as _common_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -27,25 +28,97 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AnswersServiceStub:
-    """The result cache and the semantic cache."""
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AnswersServiceAsyncStub: ...
+    Lookup: _grpc.UnaryUnaryMultiCallable[_answers_pb2.LookupRequest, _answers_pb2.LookupResponse]
+    """Returns a stored answer, or a ticket with which to store one. While another caller is fetching the same
+    answer, waits for it. Fails with INVALID_ARGUMENT on a malformed body or an unknown profile.
+    """
+    Store: _grpc.UnaryUnaryMultiCallable[_answers_pb2.StoreRequest, _answers_pb2.StoreResponse]
+    """Keeps a reply if it is complete and calls no tool, and ends the ticket's lease. Safe to retry.
+    Fails with PERMISSION_DENIED on a ticket that was not issued to this tenant.
+    """
+    Renew: _grpc.UnaryUnaryMultiCallable[_answers_pb2.RenewRequest, _answers_pb2.RenewResponse]
+    """Extends a leader's lease while it waits for its provider."""
+    Release: _grpc.UnaryUnaryMultiCallable[_answers_pb2.ReleaseRequest, _answers_pb2.ReleaseResponse]
+    """Ends a leader's lease without an answer, so that a waiting caller takes over at once."""
+    Invalidate: _grpc.UnaryUnaryMultiCallable[_answers_pb2.InvalidateRequest, _answers_pb2.InvalidateResponse]
+    """Removes answers, and refuses those that are still being fetched. Safe to retry."""
     Forget: _grpc.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]
-    """Erases the tenant's stored answers, or one session's."""
+    """Erases the tenant's stored answers and their vectors, or one session's."""
 
 @_typing.type_check_only
 class AnswersServiceAsyncStub(AnswersServiceStub):
-    """The result cache and the semantic cache."""
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Lookup: _aio.UnaryUnaryMultiCallable[_answers_pb2.LookupRequest, _answers_pb2.LookupResponse]  # type: ignore[assignment]
+    """Returns a stored answer, or a ticket with which to store one. While another caller is fetching the same
+    answer, waits for it. Fails with INVALID_ARGUMENT on a malformed body or an unknown profile.
+    """
+    Store: _aio.UnaryUnaryMultiCallable[_answers_pb2.StoreRequest, _answers_pb2.StoreResponse]  # type: ignore[assignment]
+    """Keeps a reply if it is complete and calls no tool, and ends the ticket's lease. Safe to retry.
+    Fails with PERMISSION_DENIED on a ticket that was not issued to this tenant.
+    """
+    Renew: _aio.UnaryUnaryMultiCallable[_answers_pb2.RenewRequest, _answers_pb2.RenewResponse]  # type: ignore[assignment]
+    """Extends a leader's lease while it waits for its provider."""
+    Release: _aio.UnaryUnaryMultiCallable[_answers_pb2.ReleaseRequest, _answers_pb2.ReleaseResponse]  # type: ignore[assignment]
+    """Ends a leader's lease without an answer, so that a waiting caller takes over at once."""
+    Invalidate: _aio.UnaryUnaryMultiCallable[_answers_pb2.InvalidateRequest, _answers_pb2.InvalidateResponse]  # type: ignore[assignment]
+    """Removes answers, and refuses those that are still being fetched. Safe to retry."""
     Forget: _aio.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]  # type: ignore[assignment]
-    """Erases the tenant's stored answers, or one session's."""
+    """Erases the tenant's stored answers and their vectors, or one session's."""
 
 class AnswersServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The result cache and the semantic cache."""
+    """The result cache and the semantic cache. Every call acts for the caller's own tenant."""
+
+    @_abc_1.abstractmethod
+    def Lookup(
+        self,
+        request: _answers_pb2.LookupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_answers_pb2.LookupResponse, _abc.Awaitable[_answers_pb2.LookupResponse]]:
+        """Returns a stored answer, or a ticket with which to store one. While another caller is fetching the same
+        answer, waits for it. Fails with INVALID_ARGUMENT on a malformed body or an unknown profile.
+        """
+
+    @_abc_1.abstractmethod
+    def Store(
+        self,
+        request: _answers_pb2.StoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_answers_pb2.StoreResponse, _abc.Awaitable[_answers_pb2.StoreResponse]]:
+        """Keeps a reply if it is complete and calls no tool, and ends the ticket's lease. Safe to retry.
+        Fails with PERMISSION_DENIED on a ticket that was not issued to this tenant.
+        """
+
+    @_abc_1.abstractmethod
+    def Renew(
+        self,
+        request: _answers_pb2.RenewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_answers_pb2.RenewResponse, _abc.Awaitable[_answers_pb2.RenewResponse]]:
+        """Extends a leader's lease while it waits for its provider."""
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _answers_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_answers_pb2.ReleaseResponse, _abc.Awaitable[_answers_pb2.ReleaseResponse]]:
+        """Ends a leader's lease without an answer, so that a waiting caller takes over at once."""
+
+    @_abc_1.abstractmethod
+    def Invalidate(
+        self,
+        request: _answers_pb2.InvalidateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_answers_pb2.InvalidateResponse, _abc.Awaitable[_answers_pb2.InvalidateResponse]]:
+        """Removes answers, and refuses those that are still being fetched. Safe to retry."""
 
     @_abc_1.abstractmethod
     def Forget(
@@ -53,6 +126,6 @@ class AnswersServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _common_pb2.ForgetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.ForgetResponse, _abc.Awaitable[_common_pb2.ForgetResponse]]:
-        """Erases the tenant's stored answers, or one session's."""
+        """Erases the tenant's stored answers and their vectors, or one session's."""
 
 def add_AnswersServiceServicer_to_server(servicer: AnswersServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,1 @@
+"""Matching questions by meaning. All but `loader` needs the `semantic` extra."""

@@ -1,0 +1,158 @@
+"""The result cache and the semantic cache."""
+
+import time
+
+import msgspec
+from prometheus_client import Counter, Gauge
+
+from warmline.auth import Caller
+from warmline.dialects import read_reply
+from warmline.errors import InvalidRequest
+from warmline.prompt import Prompt
+from warmline.runtime import Runtime
+from warmline.settings.answers import SEMANTIC_PROFILES, profile_named
+from warmline.v1 import answers_pb2 as pb
+from warmline.v1.common_pb2 import DIALECT_RESPONSES, Dialect, ForgetRequest, ForgetResponse, Usage
+from warmline_answers.flights import Flights
+from warmline_answers.keys import identify, links_to_content
+from warmline_answers.replies import reason_not_to_store
+from warmline_answers.semantic.loader import SemanticLoader
+from warmline_answers.store import Answer, AnswerStore
+from warmline_answers.tickets import TICKET_SECONDS, Ticket
+
+_MOST_TAGS = 16
+_LOOKUPS = Counter("warmline_answer_lookups", "Lookups of stored answers", ["outcome"])
+_IN_PROGRESS = Gauge("warmline_answer_lookups_in_progress", "Lookups under way, or waiting for a leader")
+_STORES = Counter("warmline_answer_stores", "Replies offered for storage", ["outcome"])
+
+
+class Answers:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._vault, self._settings = runtime, runtime.vault, runtime.settings.answers
+        self._store = AnswerStore(runtime)
+        self._flights = Flights[Answer](runtime)
+        self._semantic = SemanticLoader(runtime, self._store)
+
+    async def lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
+        ticket = self._ticket_for(request, caller.tenant)
+        if ticket is None:
+            _LOOKUPS.labels("never_stored").inc()
+            return pb.LookupResponse()
+        if request.refresh:
+            _LOOKUPS.labels("refresh").inc()
+            return pb.LookupResponse(ticket=ticket.seal(self._vault, caller.tenant))
+        semantic = await self._semantic.get() if ticket.question else None
+
+        async def look(is_first: bool) -> Answer | None:
+            answer = await self._store.by_key(caller.tenant, ticket.key)
+            if answer is None and semantic and is_first:
+                return await semantic.find(caller.tenant, ticket)
+            return answer
+
+        with _IN_PROGRESS.track_inprogress():
+            answer, holder = await self._flights.join(ticket.key, look)
+        if answer:
+            return self._hit(answer, by_meaning=answer.key != ticket.key)
+        _LOOKUPS.labels("leader" if holder else "alone").inc()
+        issued = msgspec.structs.replace(ticket, holder=holder, issued_at=time.time())
+        return pb.LookupResponse(
+            ticket=issued.seal(self._vault, caller.tenant),
+            lease_seconds=self._settings.lease_seconds if holder else 0,
+            searched_by_meaning=semantic is not None,
+        )
+
+    async def store(self, request: pb.StoreRequest, caller: Caller) -> pb.StoreResponse:
+        ticket = Ticket.open(self._vault, caller.tenant, request.ticket)
+        try:
+            refusal = await self._keep(request, ticket, caller.tenant)
+        finally:
+            await self._flights.release(ticket.key, ticket.holder)
+        _STORES.labels("refused" if refusal else "stored").inc()
+        return pb.StoreResponse(refusal=refusal)
+
+    async def renew(self, request: pb.RenewRequest, caller: Caller) -> pb.RenewResponse:
+        ticket = Ticket.open(self._vault, caller.tenant, request.ticket)
+        await self._flights.renew(ticket.key, ticket.holder)
+        return pb.RenewResponse()
+
+    async def release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
+        ticket = Ticket.open(self._vault, caller.tenant, request.ticket)
+        await self._flights.release(ticket.key, ticket.holder)
+        return pb.ReleaseResponse()
+
+    async def invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
+        return pb.InvalidateResponse(answers=await self.remove(request, caller.tenant))
+
+    async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
+        labels = [self._store.label("session", request.session)] if request.session else []
+        return ForgetResponse(records=await self._store.remove(caller.tenant, labels))
+
+    async def remove(self, chosen: pb.InvalidateRequest, tenant: str | None) -> int:
+        """No RPC: only the command line may pass `None`, for every tenant."""
+        labels = [
+            self._store.label(field.name, text)
+            for field, text in chosen.ListFields()
+            if field.name != "everything"
+        ]
+        if not labels and not chosen.everything:
+            raise InvalidRequest("name a version, a model or a tag, or ask for everything")
+        return await self._store.remove(tenant, labels)
+
+    def _ticket_for(self, request: pb.LookupRequest, tenant: str) -> Ticket | None:
+        profile = profile_named(request.profile or "exact")
+        if len(request.tags) > _MOST_TAGS:
+            raise InvalidRequest(f"tags: at most {_MOST_TAGS} are allowed")
+        if profile == "creative" or request.dialect == DIALECT_RESPONSES:
+            return None
+        prompt = Prompt.parse(request.body, request.dialect)
+        if links_to_content(prompt):
+            return None
+        identity = identify(request, prompt, profile)
+        setting = self._vault.digest("answer setting", identity.setting + tenant).hex()
+        named = [("version", request.version), ("model", prompt.model), ("session", request.session)]
+        return Ticket(
+            key=self._vault.digest("answer key", setting + identity.question).hex(),
+            setting=setting,
+            question=identity.question if profile in SEMANTIC_PROFILES else "",
+            profile=profile,
+            dialect=request.dialect,
+            labels=[self._store.label(*each) for each in (*named, *(("tag", tag) for tag in request.tags))],
+            issued_at=time.time(),
+        )
+
+    def _hit(self, answer: Answer, *, by_meaning: bool) -> pb.LookupResponse:
+        _LOOKUPS.labels("semantic_hit" if by_meaning else "exact_hit").inc()
+        hit = pb.StoredAnswer(
+            reply=answer.reply,
+            usage=Usage.FromString(answer.usage),
+            age_seconds=max(0, self._runtime.clock.now() - answer.stored_at),
+            by_meaning=by_meaning,
+        )
+        return pb.LookupResponse(hit=hit, searched_by_meaning=by_meaning)
+
+    async def _keep(self, request: pb.StoreRequest, ticket: Ticket, tenant: str) -> str:
+        dialect = Dialect.ValueType(ticket.dialect)
+        if refusal := reason_not_to_store(request.reply, dialect, self._settings.max_answer_bytes):
+            if ticket.holder:
+                await self._flights.disband(ticket.key)
+            return refusal
+        if time.time() > ticket.issued_at + TICKET_SECONDS:
+            return "the ticket has expired"
+        usage = (
+            request.usage
+            if request.HasField("usage")
+            else read_reply(request.reply, dialect, dialect)[1].usage
+        )
+        semantic = await self._semantic.get() if ticket.question else None
+        placement = await semantic.place(ticket) if semantic else None
+        answer = Answer(
+            key=ticket.key,
+            setting=ticket.setting,
+            question=ticket.question if placement else "",
+            reply=request.reply,
+            usage=usage.SerializeToString(),
+            stored_at=self._runtime.clock.now(),
+        )
+        if not await self._store.put(tenant, ticket, answer, placement):
+            return "answers were removed while this one was being fetched"
+        return ""

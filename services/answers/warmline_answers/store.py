@@ -1,0 +1,163 @@
+"""Stored answers in SQL: encrypted for their tenant, expiring, and bounded in size."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from cryptography.exceptions import InvalidTag
+from prometheus_client import Counter
+
+from warmline.runtime import Runtime
+from warmline_answers.reading import Rows, read_rows
+from warmline_answers.tables import answers, removals
+from warmline_answers.tickets import TICKET_SECONDS, Ticket
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 60
+_SWEEP_AFTER_SHARE = 0.05  # Of a size bound, stored since the last sweep.
+_ROW_BYTES = 400  # A row's other columns and index entries.
+_EVERY_TENANT = "*"
+_DISOWNED = Counter("warmline_answers_disowned", "Stored answers that failed the ownership check")
+
+Condition = sa.ColumnElement[bool]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    key: str
+    setting: str
+    question: str
+    reply: bytes
+    usage: bytes
+    stored_at: float
+
+
+class Placement(NamedTuple):
+    """Where the semantic cache finds an answer."""
+
+    scope: str
+    vector: bytes | list[float]
+    size: int
+
+
+class AnswerStore:
+    def __init__(self, runtime: Runtime) -> None:
+        self.on_deleted: Callable[[Rows], None] = lambda _scopes_and_ids: None
+        self._runtime, self._settings = runtime, runtime.settings.answers
+        self._database, self._vault = runtime.database, runtime.vault
+        self._unswept_bytes = 0
+        runtime.every(_SWEEP_SECONDS, self.sweep)
+
+    def label(self, kind: str, text: str) -> str:
+        return self._vault.digest(f"answer {kind}", text)[:12].hex()
+
+    async def by_key(self, tenant: str, key: str) -> Answer | None:
+        found = await self._read(tenant, answers.c.key == key)
+        return next(iter(found.values()), None)
+
+    async def by_ids(self, tenant: str, ids: Sequence[int]) -> dict[int, Answer]:
+        return await self._read(tenant, answers.c.id.in_(ids))
+
+    async def put(self, tenant: str, ticket: Ticket, answer: Answer, placement: Placement | None) -> bool:
+        """False if the tenant has removed answers since the ticket was issued: this one may be among them."""
+        sealed = self._vault.seal(tenant, msgspec.msgpack.encode(answer))
+        scope, vector, vector_size = placement or (None, None, 0)
+        size = len(sealed) + vector_size + _ROW_BYTES
+        insert = self._database.insert(answers).on_conflict_do_nothing()
+        row = {
+            "tenant": tenant,
+            "key": answer.key,
+            "labels": " ".join(ticket.labels),
+            "size": size,
+            "expires_at": answer.stored_at + getattr(self._settings.ttl_seconds, ticket.profile),
+            "scope": scope,
+            "vector": vector,
+            "sealed": sealed,
+        }
+        overtaken = sa.exists().where(
+            removals.c.whose.in_([self.label("tenant", tenant), _EVERY_TENANT]),
+            removals.c.removed_at >= ticket.issued_at,
+        )
+
+        def write(connection: sa.Connection) -> tuple[Rows, bool]:
+            replaced = _delete(connection, answers.c.key == answer.key)
+            if is_current := not connection.scalar(overtaken.select()):
+                connection.execute(insert, row)
+            return replaced, is_current
+
+        replaced, stored = await self._database.run(write)
+        self.on_deleted(replaced)
+        self._note_growth(size)
+        return stored
+
+    async def remove(self, tenant: str | None, labels: Sequence[str]) -> int:
+        """Remove the answers that carry all of `labels`: one tenant's, or with `None` everyone's."""
+        chosen = [answers.c.labels.contains(label) for label in labels]
+        if tenant is not None:
+            chosen.append(answers.c.tenant == tenant)
+        now = {"removed_at": time.time()}
+        note = (
+            self._database.insert(removals)
+            .values(whose=_EVERY_TENANT if tenant is None else self.label("tenant", tenant), **now)
+            .on_conflict_do_update(index_elements=["whose"], set_=now)
+        )
+        await self._database.run(lambda connection: connection.execute(note))
+        return await self._delete(*chosen)
+
+    async def sweep(self) -> None:
+        """Drop what has expired, and then the oldest answers until each bound holds."""
+        self._unswept_bytes = 0
+        await self._delete(answers.c.expires_at <= self._runtime.clock.now())
+        stale = removals.delete().where(removals.c.removed_at < time.time() - TICKET_SECONDS)
+        await self._database.run(lambda connection: connection.execute(stale))
+
+        sizes = sa.select(answers.c.tenant, sa.func.sum(answers.c.size)).group_by(answers.c.tenant)
+        used = await self._database.run(lambda connection: connection.execute(sizes).all())
+        for tenant, size in used:
+            if size > self._settings.max_tenant_bytes:
+                await self._trim(self._settings.max_tenant_bytes, answers.c.tenant == tenant)
+        if sum(size for _, size in used) > self._settings.max_total_bytes:
+            await self._trim(self._settings.max_total_bytes)
+
+    async def _read(self, tenant: str, chosen: Condition) -> dict[int, Answer]:
+        query = sa.select(answers.c.id, answers.c.tenant, answers.c.key, answers.c.sealed).where(
+            chosen, answers.c.expires_at > self._runtime.clock.now()
+        )
+        rows = await read_rows(self._database, query)
+        return {row.id: answer for row in rows if (answer := self._if_owned(tenant, row))}
+
+    def _if_owned(self, tenant: str, row: sa.Row[*tuple[Any, ...]]) -> Answer | None:
+        """The key already names the tenant. This holds even if that fails, or rows are tampered with."""
+        with contextlib.suppress(InvalidTag, ValueError):
+            answer = msgspec.msgpack.decode(self._vault.open(tenant, row.sealed), type=Answer)
+            if (row.tenant, row.key) == (tenant, answer.key):
+                return answer
+        _DISOWNED.inc()
+        log.warning("Stored answer %d failed the ownership check", row.id)
+        return None
+
+    def _note_growth(self, size: int) -> None:
+        self._unswept_bytes += size
+        bound = min(self._settings.max_tenant_bytes, self._settings.max_total_bytes)
+        if self._unswept_bytes > _SWEEP_AFTER_SHARE * bound:
+            self._unswept_bytes = 0
+            self._runtime.spawn(self.sweep())
+
+    async def _trim(self, max_bytes: int, *among: Condition) -> None:
+        with_newer = sa.func.sum(answers.c.size).over(order_by=answers.c.id.desc()).label("total")
+        running = sa.select(answers.c.id, with_newer).where(*among).subquery()
+        newest_to_go = sa.select(sa.func.max(running.c.id)).where(running.c.total > max_bytes)
+        await self._delete(*among, answers.c.id <= newest_to_go.scalar_subquery())
+
+    async def _delete(self, *chosen: Condition) -> int:
+        deleted = await self._database.run(lambda connection: _delete(connection, *chosen))
+        self.on_deleted(deleted)
+        return len(deleted)
+
+
+def _delete(connection: sa.Connection, *chosen: Condition) -> Rows:
+    return connection.execute(answers.delete().where(*chosen).returning(answers.c.scope, answers.c.id)).all()

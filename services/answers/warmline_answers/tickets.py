@@ -1,0 +1,30 @@
+"""A ticket carries what Lookup worked out over to Store, so that any replica can take either call."""
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+
+from warmline.errors import Forbidden
+from warmline.vault import Vault
+
+TICKET_SECONDS = 3600
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    key: str
+    setting: str
+    question: str  # Empty unless it may be matched by meaning.
+    profile: str
+    dialect: int
+    labels: list[str]
+    issued_at: float  # Real time, whatever the clock: it is ordered against removals.
+    holder: str = ""  # The lease's token, for a leader.
+
+    def seal(self, vault: Vault, tenant: str) -> bytes:
+        return vault.seal(tenant, msgspec.msgpack.encode(self))
+
+    @staticmethod
+    def open(vault: Vault, tenant: str, sealed: bytes) -> "Ticket":
+        try:
+            return msgspec.msgpack.decode(vault.open(tenant, sealed), type=Ticket)
+        except (InvalidTag, ValueError):
+            raise Forbidden("ticket: Lookup did not issue it to this tenant") from None
