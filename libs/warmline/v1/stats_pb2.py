@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmline/v1/stats.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xd6\x04\n\x0bUsageRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nstarted_at\x18\x03 \x01(\x01\x12\x10\n\x08upstream\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x07purpose\x18\x07 \x01(\x0e\x32\x14.warmline.v1.Purpose\x12\x0e\n\x06status\x18\x08 \x01(\x05\x12\x0f\n\x07partial\x18\t \x01(\x08\x12!\n\x05usage\x18\n \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x1b\n\x13\x66irst_token_seconds\x18\x0b \x01(\x01\x12%\n\x07verdict\x18\x0c \x01(\x0e\x32\x14.warmline.v1.Verdict\x12\x0e\n\x06\x64\x65tail\x18\r \x01(\t\x12\x15\n\rmissed_tokens\x18\x0e \x01(\x03\x12\"\n\x06\x62locks\x18\x0f \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x10 \x03(\x0e\x32\x11.warmline.v1.Edit\x12\x1f\n\x17tokens_saved_by_summary\x18\x11 \x01(\x03\x12$\n\x08would_be\x18\x12 \x01(\x0b\x32\x12.warmline.v1.Usage\x12!\n\x05layer\x18\x13 \x01(\x0e\x32\x12.warmline.v1.Layer\x12)\n\rmissed_layers\x18\x14 \x03(\x0e\x32\x12.warmline.v1.Layer\x12\x11\n\tvia_relay\x18\x15 \x01(\x08\x12\x19\n\x11\x63\x61\x63hed_without_us\x18\x16 \x01(\x08\"?\n\x12RecordUsageRequest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.warmline.v1.UsageRecord\"\x15\n\x13RecordUsageResponse\"\x83\x01\n\x0eGetPageRequest\x12\x0c\n\x04json\x18\x01 \x01(\x08\x12\x35\n\x05query\x18\x02 \x03(\x0b\x32&.warmline.v1.GetPageRequest.QueryEntry\x1a,\n\nQueryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8b\x01\n\x0fGetPageResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12:\n\x07headers\x18\x02 \x03(\x0b\x32).warmline.v1.GetPageResponse.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*R\n\x05Layer\x12\x15\n\x11LAYER_UNSPECIFIED\x10\x00\x12\x10\n\x0cLAYER_RESULT\x10\x01\x12\x12\n\x0eLAYER_SEMANTIC\x10\x02\x12\x0c\n\x08LAYER_KV\x10\x03\x32\xe9\x01\n\x0cStatsService\x12P\n\x0bRecordUsage\x12\x1f.warmline.v1.RecordUsageRequest\x1a .warmline.v1.RecordUsageResponse\x12\x44\n\x07GetPage\x12\x1b.warmline.v1.GetPageRequest\x1a\x1c.warmline.v1.GetPageResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmline/v1/stats.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\x90\x05\n\x0bUsageRecord\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nstarted_at\x18\x03 \x01(\x01\x12\x10\n\x08upstream\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x07purpose\x18\x07 \x01(\x0e\x32\x14.warmline.v1.Purpose\x12\x0e\n\x06status\x18\x08 \x01(\x05\x12\x0f\n\x07partial\x18\t \x01(\x08\x12!\n\x05usage\x18\n \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x1b\n\x13\x66irst_token_seconds\x18\x0b \x01(\x01\x12%\n\x07verdict\x18\x0c \x01(\x0e\x32\x14.warmline.v1.Verdict\x12\x0e\n\x06\x64\x65tail\x18\r \x01(\t\x12\x15\n\rmissed_tokens\x18\x0e \x01(\x03\x12\"\n\x06\x62locks\x18\x0f \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x10 \x03(\x0e\x32\x11.warmline.v1.Edit\x12\x1f\n\x17tokens_saved_by_summary\x18\x11 \x01(\x03\x12$\n\x08would_be\x18\x12 \x01(\x0b\x32\x12.warmline.v1.Usage\x12!\n\x05layer\x18\x13 \x01(\x0e\x32\x12.warmline.v1.Layer\x12)\n\rmissed_layers\x18\x14 \x03(\x0e\x32\x12.warmline.v1.Layer\x12\x11\n\tvia_relay\x18\x15 \x01(\x08\x12\x19\n\x11\x63\x61\x63hed_without_us\x18\x16 \x01(\x08\x12 \n\x13\x63lient_marked_share\x18\x17 \x01(\x01H\x00\x88\x01\x01\x42\x16\n\x14_client_marked_share\"?\n\x12RecordUsageRequest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.warmline.v1.UsageRecord\"\x15\n\x13RecordUsageResponse\"\x8f\x01\n\x06\x46ilter\x12\r\n\x05since\x18\x01 \x01(\x01\x12\r\n\x05until\x18\x02 \x01(\x01\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x10\n\x08upstream\x18\x05 \x01(\t\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x07verdict\x18\x07 \x01(\x0e\x32\x14.warmline.v1.Verdict\"\xa5\x07\n\x06Totals\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x15\n\x08\x63ost_usd\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tsaved_usd\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\tadded_usd\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x1d\n\x10request_hit_rate\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x1b\n\x0etoken_hit_rate\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x18\n\x0bsaving_rate\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12$\n\x17hit_first_token_seconds\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12%\n\x18miss_first_token_seconds\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x0c\n\x04hits\x18\n \x01(\x03\x12\x17\n\x0f\x66\x61iled_requests\x18\x0b \x01(\x03\x12\x15\n\rgateway_calls\x18\x0c \x01(\x03\x12\x1d\n\x10gateway_cost_usd\x18\r \x01(\x01H\x08\x88\x01\x01\x12\x14\n\x0cplain_tokens\x18\x0e \x01(\x03\x12\x13\n\x0bread_tokens\x18\x0f \x01(\x03\x12\x16\n\x0ewritten_tokens\x18\x10 \x01(\x03\x12\x15\n\routput_tokens\x18\x11 \x01(\x03\x12\x15\n\rmissed_tokens\x18\x12 \x01(\x03\x12\x15\n\x08lost_usd\x18\x13 \x01(\x01H\t\x88\x01\x01\x12)\n\x1c\x65stimated_summary_saving_usd\x18\x14 \x01(\x01H\n\x88\x01\x01\x12$\n\x17\x65stimated_would_add_usd\x18\x15 \x01(\x01H\x0b\x88\x01\x01\x12\x1a\n\x12unknown_cost_calls\x18\x16 \x01(\x03\x12\x1c\n\x14unknown_saving_calls\x18\x17 \x01(\x03\x12\x17\n\x0f\x65stimated_calls\x18\x18 \x01(\x03\x12\x1d\n\x15\x65stimated_added_calls\x18\x19 \x01(\x03\x42\x0b\n\t_cost_usdB\x0c\n\n_saved_usdB\x0c\n\n_added_usdB\x13\n\x11_request_hit_rateB\x11\n\x0f_token_hit_rateB\x0e\n\x0c_saving_rateB\x1a\n\x18_hit_first_token_secondsB\x1b\n\x19_miss_first_token_secondsB\x13\n\x11_gateway_cost_usdB\x0b\n\t_lost_usdB\x1f\n\x1d_estimated_summary_saving_usdB\x1a\n\x18_estimated_would_add_usd\"\x7f\n\x0fGetStatsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.warmline.v1.Filter\x12&\n\x08group_by\x18\x02 \x01(\x0e\x32\x14.warmline.v1.GroupBy\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x10\n\x08timeline\x18\x04 \x01(\x08\"\x83\x02\n\x10GetStatsResponse\x12#\n\x06totals\x18\x01 \x01(\x0b\x32\x13.warmline.v1.Totals\x12,\n\x08verdicts\x18\x02 \x03(\x0b\x32\x1a.warmline.v1.VerdictTotals\x12(\n\x06layers\x18\x03 \x03(\x0b\x32\x18.warmline.v1.LayerTotals\x12\"\n\x06groups\x18\x04 \x03(\x0b\x32\x12.warmline.v1.Group\x12\x13\n\x0bmore_groups\x18\x05 \x01(\x08\x12#\n\x08timeline\x18\x06 \x03(\x0b\x32\x11.warmline.v1.Step\x12\x14\n\x0cstep_seconds\x18\x07 \x01(\x03\"z\n\rVerdictTotals\x12%\n\x07verdict\x18\x01 \x01(\x0e\x32\x14.warmline.v1.Verdict\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12#\n\x06totals\x18\x04 \x01(\x0b\x32\x13.warmline.v1.Totals\"\xd9\x01\n\x0bLayerTotals\x12!\n\x05layer\x18\x01 \x01(\x0e\x32\x12.warmline.v1.Layer\x12\x0f\n\x07lookups\x18\x02 \x01(\x03\x12\x0c\n\x04hits\x18\x03 \x01(\x03\x12\x1d\n\x10request_hit_rate\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0etoken_hit_rate\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\tsaved_usd\x18\x06 \x01(\x01H\x02\x88\x01\x01\x42\x13\n\x11_request_hit_rateB\x11\n\x0f_token_hit_rateB\x0c\n\n_saved_usd\"I\n\x05Group\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12#\n\x06totals\x18\x03 \x01(\x0b\x32\x13.warmline.v1.Totals\":\n\x04Step\x12\r\n\x05start\x18\x01 \x01(\x01\x12#\n\x06totals\x18\x02 \x01(\x0b\x32\x13.warmline.v1.Totals\"a\n\x13ListRequestsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.warmline.v1.Filter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Z\n\x14ListRequestsResponse\x12)\n\x08requests\x18\x01 \x03(\x0b\x32\x17.warmline.v1.PricedCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xed\x01\n\nPricedCall\x12(\n\x06record\x18\x01 \x01(\x0b\x32\x18.warmline.v1.UsageRecord\x12\x15\n\x08\x63ost_usd\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tsaved_usd\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\tadded_usd\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\x08lost_usd\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\testimated\x18\x06 \x01(\x08\x12\x0e\n\x06remedy\x18\x07 \x01(\tB\x0b\n\t_cost_usdB\x0c\n\n_saved_usdB\x0c\n\n_added_usdB\x0b\n\t_lost_usd\"\x83\x01\n\x0eGetPageRequest\x12\x0c\n\x04json\x18\x01 \x01(\x08\x12\x35\n\x05query\x18\x02 \x03(\x0b\x32&.warmline.v1.GetPageRequest.QueryEntry\x1a,\n\nQueryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8b\x01\n\x0fGetPageResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12:\n\x07headers\x18\x02 \x03(\x0b\x32).warmline.v1.GetPageResponse.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*R\n\x05Layer\x12\x15\n\x11LAYER_UNSPECIFIED\x10\x00\x12\x10\n\x0cLAYER_RESULT\x10\x01\x12\x12\n\x0eLAYER_SEMANTIC\x10\x02\x12\x0c\n\x08LAYER_KV\x10\x03*\x8b\x01\n\x07GroupBy\x12\x18\n\x14GROUP_BY_UNSPECIFIED\x10\x00\x12\x13\n\x0fGROUP_BY_TENANT\x10\x01\x12\x12\n\x0eGROUP_BY_MODEL\x10\x02\x12\x15\n\x11GROUP_BY_UPSTREAM\x10\x03\x12\x14\n\x10GROUP_BY_SESSION\x10\x04\x12\x10\n\x0cGROUP_BY_DAY\x10\x05\x32\x87\x03\n\x0cStatsService\x12P\n\x0bRecordUsage\x12\x1f.warmline.v1.RecordUsageRequest\x1a .warmline.v1.RecordUsageResponse\x12G\n\x08GetStats\x12\x1c.warmline.v1.GetStatsRequest\x1a\x1d.warmline.v1.GetStatsResponse\x12S\n\x0cListRequests\x12 .warmline.v1.ListRequestsRequest\x1a!.warmline.v1.ListRequestsResponse\x12\x44\n\x07GetPage\x12\x1b.warmline.v1.GetPageRequest\x1a\x1c.warmline.v1.GetPageResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,22 +36,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETPAGEREQUEST_QUERYENTRY']._serialized_options = b'8\001'
   _globals['_GETPAGERESPONSE_HEADERSENTRY']._loaded_options = None
   _globals['_GETPAGERESPONSE_HEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_LAYER']._serialized_start=1031
-  _globals['_LAYER']._serialized_end=1113
+  _globals['_LAYER']._serialized_start=3472
+  _globals['_LAYER']._serialized_end=3554
+  _globals['_GROUPBY']._serialized_start=3557
+  _globals['_GROUPBY']._serialized_end=3696
   _globals['_USAGERECORD']._serialized_start=67
-  _globals['_USAGERECORD']._serialized_end=665
-  _globals['_RECORDUSAGEREQUEST']._serialized_start=667
-  _globals['_RECORDUSAGEREQUEST']._serialized_end=730
-  _globals['_RECORDUSAGERESPONSE']._serialized_start=732
-  _globals['_RECORDUSAGERESPONSE']._serialized_end=753
-  _globals['_GETPAGEREQUEST']._serialized_start=756
-  _globals['_GETPAGEREQUEST']._serialized_end=887
-  _globals['_GETPAGEREQUEST_QUERYENTRY']._serialized_start=843
-  _globals['_GETPAGEREQUEST_QUERYENTRY']._serialized_end=887
-  _globals['_GETPAGERESPONSE']._serialized_start=890
-  _globals['_GETPAGERESPONSE']._serialized_end=1029
-  _globals['_GETPAGERESPONSE_HEADERSENTRY']._serialized_start=983
-  _globals['_GETPAGERESPONSE_HEADERSENTRY']._serialized_end=1029
-  _globals['_STATSSERVICE']._serialized_start=1116
-  _globals['_STATSSERVICE']._serialized_end=1349
+  _globals['_USAGERECORD']._serialized_end=723
+  _globals['_RECORDUSAGEREQUEST']._serialized_start=725
+  _globals['_RECORDUSAGEREQUEST']._serialized_end=788
+  _globals['_RECORDUSAGERESPONSE']._serialized_start=790
+  _globals['_RECORDUSAGERESPONSE']._serialized_end=811
+  _globals['_FILTER']._serialized_start=814
+  _globals['_FILTER']._serialized_end=957
+  _globals['_TOTALS']._serialized_start=960
+  _globals['_TOTALS']._serialized_end=1893
+  _globals['_GETSTATSREQUEST']._serialized_start=1895
+  _globals['_GETSTATSREQUEST']._serialized_end=2022
+  _globals['_GETSTATSRESPONSE']._serialized_start=2025
+  _globals['_GETSTATSRESPONSE']._serialized_end=2284
+  _globals['_VERDICTTOTALS']._serialized_start=2286
+  _globals['_VERDICTTOTALS']._serialized_end=2408
+  _globals['_LAYERTOTALS']._serialized_start=2411
+  _globals['_LAYERTOTALS']._serialized_end=2628
+  _globals['_GROUP']._serialized_start=2630
+  _globals['_GROUP']._serialized_end=2703
+  _globals['_STEP']._serialized_start=2705
+  _globals['_STEP']._serialized_end=2763
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=2765
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=2862
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=2864
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=2954
+  _globals['_PRICEDCALL']._serialized_start=2957
+  _globals['_PRICEDCALL']._serialized_end=3194
+  _globals['_GETPAGEREQUEST']._serialized_start=3197
+  _globals['_GETPAGEREQUEST']._serialized_end=3328
+  _globals['_GETPAGEREQUEST_QUERYENTRY']._serialized_start=3284
+  _globals['_GETPAGEREQUEST_QUERYENTRY']._serialized_end=3328
+  _globals['_GETPAGERESPONSE']._serialized_start=3331
+  _globals['_GETPAGERESPONSE']._serialized_end=3470
+  _globals['_GETPAGERESPONSE_HEADERSENTRY']._serialized_start=3424
+  _globals['_GETPAGERESPONSE_HEADERSENTRY']._serialized_end=3470
+  _globals['_STATSSERVICE']._serialized_start=3699
+  _globals['_STATSSERVICE']._serialized_end=4090
 # @@protoc_insertion_point(module_scope)

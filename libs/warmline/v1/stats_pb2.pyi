@@ -44,6 +44,36 @@ LAYER_KV: Layer.ValueType  # 3
 """A self-hosted server's KV cache."""
 Global___Layer: _TypeAlias = Layer  # noqa: Y015
 
+class _GroupBy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _GroupByEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_GroupBy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GROUP_BY_UNSPECIFIED: _GroupBy.ValueType  # 0
+    GROUP_BY_TENANT: _GroupBy.ValueType  # 1
+    """Tenants, models and upstreams come busiest first."""
+    GROUP_BY_MODEL: _GroupBy.ValueType  # 2
+    GROUP_BY_UPSTREAM: _GroupBy.ValueType  # 3
+    GROUP_BY_SESSION: _GroupBy.ValueType  # 4
+    """The most recently active first, to the hour."""
+    GROUP_BY_DAY: _GroupBy.ValueType  # 5
+    """UTC days, newest first."""
+
+class GroupBy(_GroupBy, metaclass=_GroupByEnumTypeWrapper):
+    """How to split the totals."""
+
+GROUP_BY_UNSPECIFIED: GroupBy.ValueType  # 0
+GROUP_BY_TENANT: GroupBy.ValueType  # 1
+"""Tenants, models and upstreams come busiest first."""
+GROUP_BY_MODEL: GroupBy.ValueType  # 2
+GROUP_BY_UPSTREAM: GroupBy.ValueType  # 3
+GROUP_BY_SESSION: GroupBy.ValueType  # 4
+"""The most recently active first, to the hour."""
+GROUP_BY_DAY: GroupBy.ValueType  # 5
+"""UTC days, newest first."""
+Global___GroupBy: _TypeAlias = GroupBy  # noqa: Y015
+
 @_typing.final
 class UsageRecord(_message.Message):
     """One provider call, or one request that was answered from storage."""
@@ -72,6 +102,7 @@ class UsageRecord(_message.Message):
     MISSED_LAYERS_FIELD_NUMBER: _builtins.int
     VIA_RELAY_FIELD_NUMBER: _builtins.int
     CACHED_WITHOUT_US_FIELD_NUMBER: _builtins.int
+    CLIENT_MARKED_SHARE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     tenant: _builtins.str
     """Honoured only from the router. For any other caller, the tenant is the caller's own."""
@@ -99,6 +130,8 @@ class UsageRecord(_message.Message):
     """The upstream is a relay, so list prices are an estimate."""
     cached_without_us: _builtins.bool
     """The client placed markers of its own, or the provider caches without any."""
+    client_marked_share: _builtins.float
+    """Where only the client's markers would have cached: the share of the prompt, 0 to 1, that they cover."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """For a stored answer: the usage of the call that it spared."""
@@ -142,12 +175,15 @@ class UsageRecord(_message.Message):
         missed_layers: _abc.Iterable[Global___Layer.ValueType] | None = ...,
         via_relay: _builtins.bool = ...,
         cached_without_us: _builtins.bool = ...,
+        client_marked_share: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "client_marked_share", b"client_marked_share", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_without_us", b"cached_without_us", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "request_id", b"request_id", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "request_id", b"request_id", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__client_marked_share: _TypeAlias = _typing.Literal["client_marked_share"]  # noqa: Y015
+    _WhichOneofArgType__client_marked_share: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__client_marked_share) -> _WhichOneofReturnType__client_marked_share | None: ...
 
 Global___UsageRecord: _TypeAlias = UsageRecord  # noqa: Y015
 
@@ -189,6 +225,537 @@ class RecordUsageResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RecordUsageResponse: _TypeAlias = RecordUsageResponse  # noqa: Y015
+
+@_typing.final
+class Filter(_message.Message):
+    """Which calls to look at. An unset field matches all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    since: _builtins.float
+    """Unix seconds, inclusive. Where detail rows have expired, the range widens to whole UTC days."""
+    until: _builtins.float
+    """Unix seconds, exclusive."""
+    tenant: _builtins.str
+    """Only the operator may name another tenant. Anyone else always sees their own."""
+    model: _builtins.str
+    upstream: _builtins.str
+    session: _builtins.str
+    """A session's figures last as long as its detail rows."""
+    verdict: _common_pb2.Verdict.ValueType
+    def __init__(
+        self,
+        *,
+        since: _builtins.float = ...,
+        until: _builtins.float = ...,
+        tenant: _builtins.str = ...,
+        model: _builtins.str = ...,
+        upstream: _builtins.str = ...,
+        session: _builtins.str = ...,
+        verdict: _common_pb2.Verdict.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "session", b"session", "since", b"since", "tenant", b"tenant", "until", b"until", "upstream", b"upstream", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Filter: _TypeAlias = Filter  # noqa: Y015
+
+@_typing.final
+class Totals(_message.Message):
+    """The figures of some calls. A figure that is unknown is unset, never zero."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    SAVED_USD_FIELD_NUMBER: _builtins.int
+    ADDED_USD_FIELD_NUMBER: _builtins.int
+    REQUEST_HIT_RATE_FIELD_NUMBER: _builtins.int
+    TOKEN_HIT_RATE_FIELD_NUMBER: _builtins.int
+    SAVING_RATE_FIELD_NUMBER: _builtins.int
+    HIT_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    MISS_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    FAILED_REQUESTS_FIELD_NUMBER: _builtins.int
+    GATEWAY_CALLS_FIELD_NUMBER: _builtins.int
+    GATEWAY_COST_USD_FIELD_NUMBER: _builtins.int
+    PLAIN_TOKENS_FIELD_NUMBER: _builtins.int
+    READ_TOKENS_FIELD_NUMBER: _builtins.int
+    WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    MISSED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOST_USD_FIELD_NUMBER: _builtins.int
+    ESTIMATED_SUMMARY_SAVING_USD_FIELD_NUMBER: _builtins.int
+    ESTIMATED_WOULD_ADD_USD_FIELD_NUMBER: _builtins.int
+    UNKNOWN_COST_CALLS_FIELD_NUMBER: _builtins.int
+    UNKNOWN_SAVING_CALLS_FIELD_NUMBER: _builtins.int
+    ESTIMATED_CALLS_FIELD_NUMBER: _builtins.int
+    ESTIMATED_ADDED_CALLS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    """Clients' requests, failed ones included."""
+    cost_usd: _builtins.float
+    """The provider's own charge where it states one, else its token counts at the known prices."""
+    saved_usd: _builtins.float
+    """Saved by caching, net of write premiums, pings and summaries. It can be negative."""
+    added_usd: _builtins.float
+    """The part of that which would not have been saved without Warmline."""
+    request_hit_rate: _builtins.float
+    """Hits among the requests whose outcome is known, 0 to 1."""
+    token_hit_rate: _builtins.float
+    """The share of those requests' prompt tokens that came from a cache."""
+    saving_rate: _builtins.float
+    """The saving, as a share of what the same requests would have cost uncached."""
+    hit_first_token_seconds: _builtins.float
+    """The mean time to the provider's first byte."""
+    miss_first_token_seconds: _builtins.float
+    hits: _builtins.int
+    failed_requests: _builtins.int
+    gateway_calls: _builtins.int
+    """Pings, summaries and daily digests."""
+    gateway_cost_usd: _builtins.float
+    """What those cost. It is part of cost_usd, and already taken off saved_usd and added_usd."""
+    plain_tokens: _builtins.int
+    """The provider's counts, over all calls."""
+    read_tokens: _builtins.int
+    written_tokens: _builtins.int
+    output_tokens: _builtins.int
+    missed_tokens: _builtins.int
+    """Prompt tokens that a hit would have read, and what paying for them again cost."""
+    lost_usd: _builtins.float
+    estimated_summary_saving_usd: _builtins.float
+    """What shorter prompts saved after a summary. It is not part of saved_usd."""
+    estimated_would_add_usd: _builtins.float
+    """Under --observe: what Warmline would have added."""
+    unknown_cost_calls: _builtins.int
+    """Calls that cost_usd leaves out, for want of a price or of usage."""
+    unknown_saving_calls: _builtins.int
+    """Calls that saved_usd and added_usd leave out, for want of a price or of cache figures."""
+    estimated_calls: _builtins.int
+    """Calls whose money is an estimate, such as list prices on a relay."""
+    estimated_added_calls: _builtins.int
+    """Calls that would have been partly cached anyway, so that Warmline's part is an estimate."""
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        cost_usd: _builtins.float | None = ...,
+        saved_usd: _builtins.float | None = ...,
+        added_usd: _builtins.float | None = ...,
+        request_hit_rate: _builtins.float | None = ...,
+        token_hit_rate: _builtins.float | None = ...,
+        saving_rate: _builtins.float | None = ...,
+        hit_first_token_seconds: _builtins.float | None = ...,
+        miss_first_token_seconds: _builtins.float | None = ...,
+        hits: _builtins.int = ...,
+        failed_requests: _builtins.int = ...,
+        gateway_calls: _builtins.int = ...,
+        gateway_cost_usd: _builtins.float | None = ...,
+        plain_tokens: _builtins.int = ...,
+        read_tokens: _builtins.int = ...,
+        written_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        missed_tokens: _builtins.int = ...,
+        lost_usd: _builtins.float | None = ...,
+        estimated_summary_saving_usd: _builtins.float | None = ...,
+        estimated_would_add_usd: _builtins.float | None = ...,
+        unknown_cost_calls: _builtins.int = ...,
+        unknown_saving_calls: _builtins.int = ...,
+        estimated_calls: _builtins.int = ...,
+        estimated_added_calls: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "request_hit_rate", b"request_hit_rate", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_added_calls", b"estimated_added_calls", "estimated_calls", b"estimated_calls", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "failed_requests", b"failed_requests", "gateway_calls", b"gateway_calls", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "hits", b"hits", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "missed_tokens", b"missed_tokens", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "request_hit_rate", b"request_hit_rate", "requests", b"requests", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate", "unknown_cost_calls", b"unknown_cost_calls", "unknown_saving_calls", b"unknown_saving_calls", "written_tokens", b"written_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
+    _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015
+    _WhichOneofReturnType__cost_usd: _TypeAlias = _typing.Literal["cost_usd"]  # noqa: Y015
+    _WhichOneofArgType__cost_usd: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__estimated_summary_saving_usd: _TypeAlias = _typing.Literal["estimated_summary_saving_usd"]  # noqa: Y015
+    _WhichOneofArgType__estimated_summary_saving_usd: _TypeAlias = _typing.Literal["_estimated_summary_saving_usd", b"_estimated_summary_saving_usd"]  # noqa: Y015
+    _WhichOneofReturnType__estimated_would_add_usd: _TypeAlias = _typing.Literal["estimated_would_add_usd"]  # noqa: Y015
+    _WhichOneofArgType__estimated_would_add_usd: _TypeAlias = _typing.Literal["_estimated_would_add_usd", b"_estimated_would_add_usd"]  # noqa: Y015
+    _WhichOneofReturnType__gateway_cost_usd: _TypeAlias = _typing.Literal["gateway_cost_usd"]  # noqa: Y015
+    _WhichOneofArgType__gateway_cost_usd: _TypeAlias = _typing.Literal["_gateway_cost_usd", b"_gateway_cost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__hit_first_token_seconds: _TypeAlias = _typing.Literal["hit_first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__hit_first_token_seconds: _TypeAlias = _typing.Literal["_hit_first_token_seconds", b"_hit_first_token_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__lost_usd: _TypeAlias = _typing.Literal["lost_usd"]  # noqa: Y015
+    _WhichOneofArgType__lost_usd: _TypeAlias = _typing.Literal["_lost_usd", b"_lost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__miss_first_token_seconds: _TypeAlias = _typing.Literal["miss_first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__miss_first_token_seconds: _TypeAlias = _typing.Literal["_miss_first_token_seconds", b"_miss_first_token_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__request_hit_rate: _TypeAlias = _typing.Literal["request_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__request_hit_rate: _TypeAlias = _typing.Literal["_request_hit_rate", b"_request_hit_rate"]  # noqa: Y015
+    _WhichOneofReturnType__saved_usd: _TypeAlias = _typing.Literal["saved_usd"]  # noqa: Y015
+    _WhichOneofArgType__saved_usd: _TypeAlias = _typing.Literal["_saved_usd", b"_saved_usd"]  # noqa: Y015
+    _WhichOneofReturnType__saving_rate: _TypeAlias = _typing.Literal["saving_rate"]  # noqa: Y015
+    _WhichOneofArgType__saving_rate: _TypeAlias = _typing.Literal["_saving_rate", b"_saving_rate"]  # noqa: Y015
+    _WhichOneofReturnType__token_hit_rate: _TypeAlias = _typing.Literal["token_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__token_hit_rate: _TypeAlias = _typing.Literal["_token_hit_rate", b"_token_hit_rate"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__added_usd) -> _WhichOneofReturnType__added_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost_usd) -> _WhichOneofReturnType__cost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_summary_saving_usd) -> _WhichOneofReturnType__estimated_summary_saving_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_would_add_usd) -> _WhichOneofReturnType__estimated_would_add_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gateway_cost_usd) -> _WhichOneofReturnType__gateway_cost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hit_first_token_seconds) -> _WhichOneofReturnType__hit_first_token_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_usd) -> _WhichOneofReturnType__lost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__miss_first_token_seconds) -> _WhichOneofReturnType__miss_first_token_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__request_hit_rate) -> _WhichOneofReturnType__request_hit_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__saved_usd) -> _WhichOneofReturnType__saved_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__saving_rate) -> _WhichOneofReturnType__saving_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__token_hit_rate) -> _WhichOneofReturnType__token_hit_rate | None: ...
+
+Global___Totals: _TypeAlias = Totals  # noqa: Y015
+
+@_typing.final
+class GetStatsRequest(_message.Message):
+    """Which figures to return."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    GROUP_BY_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
+    group_by: Global___GroupBy.ValueType
+    limit: _builtins.int
+    """The most groups to return: 50 if unset, 1,000 at most."""
+    timeline: _builtins.bool
+    """Also split the totals into equal steps of time."""
+    @_builtins.property
+    def filter(self) -> Global___Filter: ...
+    def __init__(
+        self,
+        *,
+        filter: Global___Filter | None = ...,
+        group_by: Global___GroupBy.ValueType = ...,
+        limit: _builtins.int = ...,
+        timeline: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "group_by", b"group_by", "limit", b"limit", "timeline", b"timeline"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatsRequest: _TypeAlias = GetStatsRequest  # noqa: Y015
+
+@_typing.final
+class GetStatsResponse(_message.Message):
+    """The figures of the calls that match."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    MORE_GROUPS_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    more_groups: _builtins.bool
+    """There are groups beyond those returned."""
+    step_seconds: _builtins.int
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerdictTotals]:
+        """Ranked by money lost."""
+
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerTotals]:
+        """The layers that were asked, in lookup order."""
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
+    @_builtins.property
+    def timeline(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
+        """Oldest first. Steps without calls are left out."""
+
+    def __init__(
+        self,
+        *,
+        totals: Global___Totals | None = ...,
+        verdicts: _abc.Iterable[Global___VerdictTotals] | None = ...,
+        layers: _abc.Iterable[Global___LayerTotals] | None = ...,
+        groups: _abc.Iterable[Global___Group] | None = ...,
+        more_groups: _builtins.bool = ...,
+        timeline: _abc.Iterable[Global___Step] | None = ...,
+        step_seconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "layers", b"layers", "more_groups", b"more_groups", "step_seconds", b"step_seconds", "timeline", b"timeline", "totals", b"totals", "verdicts", b"verdicts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
+
+@_typing.final
+class VerdictTotals(_message.Message):
+    """The requests that got one verdict."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERDICT_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    verdict: _common_pb2.Verdict.ValueType
+    label: _builtins.str
+    remedy: _builtins.str
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
+    def __init__(
+        self,
+        *,
+        verdict: _common_pb2.Verdict.ValueType = ...,
+        label: _builtins.str = ...,
+        remedy: _builtins.str = ...,
+        totals: Global___Totals | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "remedy", b"remedy", "totals", b"totals", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerdictTotals: _TypeAlias = VerdictTotals  # noqa: Y015
+
+@_typing.final
+class LayerTotals(_message.Message):
+    """How one cache layer did on the requests that reached it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    LOOKUPS_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    REQUEST_HIT_RATE_FIELD_NUMBER: _builtins.int
+    TOKEN_HIT_RATE_FIELD_NUMBER: _builtins.int
+    SAVED_USD_FIELD_NUMBER: _builtins.int
+    layer: Global___Layer.ValueType
+    lookups: _builtins.int
+    hits: _builtins.int
+    request_hit_rate: _builtins.float
+    token_hit_rate: _builtins.float
+    saved_usd: _builtins.float
+    def __init__(
+        self,
+        *,
+        layer: Global___Layer.ValueType = ...,
+        lookups: _builtins.int = ...,
+        hits: _builtins.int = ...,
+        request_hit_rate: _builtins.float | None = ...,
+        token_hit_rate: _builtins.float | None = ...,
+        saved_usd: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_token_hit_rate", b"_token_hit_rate", "request_hit_rate", b"request_hit_rate", "saved_usd", b"saved_usd", "token_hit_rate", b"token_hit_rate"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_token_hit_rate", b"_token_hit_rate", "hits", b"hits", "layer", b"layer", "lookups", b"lookups", "request_hit_rate", b"request_hit_rate", "saved_usd", b"saved_usd", "token_hit_rate", b"token_hit_rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__request_hit_rate: _TypeAlias = _typing.Literal["request_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__request_hit_rate: _TypeAlias = _typing.Literal["_request_hit_rate", b"_request_hit_rate"]  # noqa: Y015
+    _WhichOneofReturnType__saved_usd: _TypeAlias = _typing.Literal["saved_usd"]  # noqa: Y015
+    _WhichOneofArgType__saved_usd: _TypeAlias = _typing.Literal["_saved_usd", b"_saved_usd"]  # noqa: Y015
+    _WhichOneofReturnType__token_hit_rate: _TypeAlias = _typing.Literal["token_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__token_hit_rate: _TypeAlias = _typing.Literal["_token_hit_rate", b"_token_hit_rate"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__request_hit_rate) -> _WhichOneofReturnType__request_hit_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__saved_usd) -> _WhichOneofReturnType__saved_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__token_hit_rate) -> _WhichOneofReturnType__token_hit_rate | None: ...
+
+Global___LayerTotals: _TypeAlias = LayerTotals  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """One tenant, model, upstream, session or day."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """A day is written as 2026-12-31."""
+    tenant: _builtins.str
+    """A session's tenant."""
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        totals: Global___Totals | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "tenant", b"tenant", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class Step(_message.Message):
+    """One step of the timeline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    """Unix seconds."""
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
+    def __init__(
+        self,
+        *,
+        start: _builtins.float = ...,
+        totals: Global___Totals | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class ListRequestsRequest(_message.Message):
+    """Which calls to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """50 if unset, 1,000 at most."""
+    page_token: _builtins.str
+    """From the previous response."""
+    @_builtins.property
+    def filter(self) -> Global___Filter: ...
+    def __init__(
+        self,
+        *,
+        filter: Global___Filter | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
+
+@_typing.final
+class ListRequestsResponse(_message.Message):
+    """One page of calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___PricedCall]: ...
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___PricedCall] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsResponse: _TypeAlias = ListRequestsResponse  # noqa: Y015
+
+@_typing.final
+class PricedCall(_message.Message):
+    """A call and its money, as `Totals` defines it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORD_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    SAVED_USD_FIELD_NUMBER: _builtins.int
+    ADDED_USD_FIELD_NUMBER: _builtins.int
+    LOST_USD_FIELD_NUMBER: _builtins.int
+    ESTIMATED_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    cost_usd: _builtins.float
+    saved_usd: _builtins.float
+    added_usd: _builtins.float
+    lost_usd: _builtins.float
+    estimated: _builtins.bool
+    remedy: _builtins.str
+    """Empty where there is no verdict."""
+    @_builtins.property
+    def record(self) -> Global___UsageRecord: ...
+    def __init__(
+        self,
+        *,
+        record: Global___UsageRecord | None = ...,
+        cost_usd: _builtins.float | None = ...,
+        saved_usd: _builtins.float | None = ...,
+        added_usd: _builtins.float | None = ...,
+        lost_usd: _builtins.float | None = ...,
+        estimated: _builtins.bool = ...,
+        remedy: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_lost_usd", b"_lost_usd", "_saved_usd", b"_saved_usd", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "lost_usd", b"lost_usd", "record", b"record", "saved_usd", b"saved_usd"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_lost_usd", b"_lost_usd", "_saved_usd", b"_saved_usd", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated", b"estimated", "lost_usd", b"lost_usd", "record", b"record", "remedy", b"remedy", "saved_usd", b"saved_usd"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
+    _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015
+    _WhichOneofReturnType__cost_usd: _TypeAlias = _typing.Literal["cost_usd"]  # noqa: Y015
+    _WhichOneofArgType__cost_usd: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__lost_usd: _TypeAlias = _typing.Literal["lost_usd"]  # noqa: Y015
+    _WhichOneofArgType__lost_usd: _TypeAlias = _typing.Literal["_lost_usd", b"_lost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__saved_usd: _TypeAlias = _typing.Literal["saved_usd"]  # noqa: Y015
+    _WhichOneofArgType__saved_usd: _TypeAlias = _typing.Literal["_saved_usd", b"_saved_usd"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__added_usd) -> _WhichOneofReturnType__added_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost_usd) -> _WhichOneofReturnType__cost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_usd) -> _WhichOneofReturnType__lost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__saved_usd) -> _WhichOneofReturnType__saved_usd | None: ...
+
+Global___PricedCall: _TypeAlias = PricedCall  # noqa: Y015
 
 @_typing.final
 class GetPageRequest(_message.Message):

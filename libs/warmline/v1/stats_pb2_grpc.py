@@ -41,6 +41,16 @@ class StatsServiceStub:
                 request_serializer=warmline_dot_v1_dot_stats__pb2.RecordUsageRequest.SerializeToString,
                 response_deserializer=warmline_dot_v1_dot_stats__pb2.RecordUsageResponse.FromString,
                 _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/warmline.v1.StatsService/GetStats',
+                request_serializer=warmline_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/warmline.v1.StatsService/ListRequests',
+                request_serializer=warmline_dot_v1_dot_stats__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_stats__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
         self.GetPage = channel.unary_unary(
                 '/warmline.v1.StatsService/GetPage',
                 request_serializer=warmline_dot_v1_dot_stats__pb2.GetPageRequest.SerializeToString,
@@ -59,7 +69,21 @@ class StatsServiceServicer:
 
     def RecordUsage(self, request, context):
         """Stores calls. Safe to retry: a repeated request_id counts once.
-        Fails with INVALID_ARGUMENT on a negative count.
+        Fails with INVALID_ARGUMENT, and stores nothing, on a negative count or a missing request_id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStats(self, request, context):
+        """Adds calls up. Fails with PERMISSION_DENIED if the filter names a tenant that the caller may not see.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """Lists calls, newest first, for as long as their detail rows are kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +110,16 @@ def add_StatsServiceServicer_to_server(servicer, server):
                     servicer.RecordUsage,
                     request_deserializer=warmline_dot_v1_dot_stats__pb2.RecordUsageRequest.FromString,
                     response_serializer=warmline_dot_v1_dot_stats__pb2.RecordUsageResponse.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=warmline_dot_v1_dot_stats__pb2.GetStatsRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_stats__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=warmline_dot_v1_dot_stats__pb2.ListRequestsRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_stats__pb2.ListRequestsResponse.SerializeToString,
             ),
             'GetPage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPage,
@@ -126,6 +160,60 @@ class StatsService:
             '/warmline.v1.StatsService/RecordUsage',
             warmline_dot_v1_dot_stats__pb2.RecordUsageRequest.SerializeToString,
             warmline_dot_v1_dot_stats__pb2.RecordUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.StatsService/GetStats',
+            warmline_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
+            warmline_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.StatsService/ListRequests',
+            warmline_dot_v1_dot_stats__pb2.ListRequestsRequest.SerializeToString,
+            warmline_dot_v1_dot_stats__pb2.ListRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

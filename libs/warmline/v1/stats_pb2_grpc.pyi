@@ -36,8 +36,12 @@ class StatsServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StatsServiceAsyncStub: ...
     RecordUsage: _grpc.UnaryUnaryMultiCallable[_stats_pb2.RecordUsageRequest, _stats_pb2.RecordUsageResponse]
     """Stores calls. Safe to retry: a repeated request_id counts once.
-    Fails with INVALID_ARGUMENT on a negative count.
+    Fails with INVALID_ARGUMENT, and stores nothing, on a negative count or a missing request_id.
     """
+    GetStats: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]
+    """Adds calls up. Fails with PERMISSION_DENIED if the filter names a tenant that the caller may not see."""
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_stats_pb2.ListRequestsRequest, _stats_pb2.ListRequestsResponse]
+    """Lists calls, newest first, for as long as their detail rows are kept."""
     GetPage: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetPageRequest, _stats_pb2.GetPageResponse]
     """Renders the stats page, or its JSON, for the caller's tenant."""
     Forget: _grpc.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]
@@ -50,8 +54,12 @@ class StatsServiceAsyncStub(StatsServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     RecordUsage: _aio.UnaryUnaryMultiCallable[_stats_pb2.RecordUsageRequest, _stats_pb2.RecordUsageResponse]  # type: ignore[assignment]
     """Stores calls. Safe to retry: a repeated request_id counts once.
-    Fails with INVALID_ARGUMENT on a negative count.
+    Fails with INVALID_ARGUMENT, and stores nothing, on a negative count or a missing request_id.
     """
+    GetStats: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]  # type: ignore[assignment]
+    """Adds calls up. Fails with PERMISSION_DENIED if the filter names a tenant that the caller may not see."""
+    ListRequests: _aio.UnaryUnaryMultiCallable[_stats_pb2.ListRequestsRequest, _stats_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """Lists calls, newest first, for as long as their detail rows are kept."""
     GetPage: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetPageRequest, _stats_pb2.GetPageResponse]  # type: ignore[assignment]
     """Renders the stats page, or its JSON, for the caller's tenant."""
     Forget: _aio.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]  # type: ignore[assignment]
@@ -67,8 +75,24 @@ class StatsServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_stats_pb2.RecordUsageResponse, _abc.Awaitable[_stats_pb2.RecordUsageResponse]]:
         """Stores calls. Safe to retry: a repeated request_id counts once.
-        Fails with INVALID_ARGUMENT on a negative count.
+        Fails with INVALID_ARGUMENT, and stores nothing, on a negative count or a missing request_id.
         """
+
+    @_abc_1.abstractmethod
+    def GetStats(
+        self,
+        request: _stats_pb2.GetStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stats_pb2.GetStatsResponse, _abc.Awaitable[_stats_pb2.GetStatsResponse]]:
+        """Adds calls up. Fails with PERMISSION_DENIED if the filter names a tenant that the caller may not see."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _stats_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stats_pb2.ListRequestsResponse, _abc.Awaitable[_stats_pb2.ListRequestsResponse]]:
+        """Lists calls, newest first, for as long as their detail rows are kept."""
 
     @_abc_1.abstractmethod
     def GetPage(

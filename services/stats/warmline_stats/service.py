@@ -1,0 +1,104 @@
+"""Stores usage in SQL, prices it, adds it up and shows it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from warmline.auth import Caller
+from warmline.errors import Forbidden, InvalidRequest
+from warmline.runtime import Runtime
+from warmline.v1 import stats_pb2 as pb
+from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
+from warmline_stats import metrics, report
+from warmline_stats.entries import Entry, as_name, entry_of
+from warmline_stats.ledger import Ledger
+from warmline_stats.reader import Reader, Selection
+from warmline_stats.tiers import END_OF_TIME
+from warmline_stats.view import NAME_FILTERS, View
+
+T = TypeVar("T")
+
+_LARGEST_BATCH = 50_000
+_EXPIRE_EVERY_SECONDS = 120
+_READERS = 2  # Leaves database threads free for the request path.
+
+
+class Stats:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._database = runtime.database
+        self._ledger = Ledger(runtime.database)
+        self._readers = asyncio.Semaphore(_READERS)
+        runtime.every(_EXPIRE_EVERY_SECONDS, self.expire)
+
+    async def record_usage(self, request: pb.RecordUsageRequest, caller: Caller) -> pb.RecordUsageResponse:
+        if len(request.records) > _LARGEST_BATCH:
+            raise InvalidRequest(f"a batch holds at most {_LARGEST_BATCH} records")
+        now, acts_for_others = self._runtime.clock.now(), caller.is_service or caller.is_operator
+
+        def entry(record: pb.UsageRecord) -> Entry:
+            tenant = (acts_for_others and record.tenant) or caller.tenant
+            return entry_of(record, tenant, now, self._runtime.prices)
+
+        def store(connection: sa.Connection) -> Sequence[Entry]:
+            return self._ledger.append(connection, [entry(record) for record in request.records])
+
+        if request.records:
+            metrics.count(await self._database.run(store))
+        return pb.RecordUsageResponse()
+
+    async def get_stats(self, request: pb.GetStatsRequest, caller: Caller) -> pb.GetStatsResponse:
+        return await self._read(request.filter, caller, partial(report.stats, request=request))
+
+    async def list_requests(self, request: pb.ListRequestsRequest, caller: Caller) -> pb.ListRequestsResponse:
+        return await self._read(request.filter, caller, partial(report.requests, request=request))
+
+    async def get_page(self, request: pb.GetPageRequest, caller: Caller) -> pb.GetPageResponse:
+        from warmline_stats import page  # Jinja2 is slow to import, and not needed to start.
+
+        view = View.of(request.query, self._runtime.clock.now(), caller)
+        stats = await self.get_stats(view.stats_request(), caller)
+        recent = pb.ListRequestsResponse()
+        if stats.layers:
+            recent = await self.list_requests(view.list_request(), caller)
+        return (page.as_json if request.json else page.as_html)(view, stats, recent)
+
+    async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
+        tenant, session, erased = as_name(caller.tenant), as_name(request.session), 0
+        forget_some = partial(self._ledger.forget_calls, tenant=tenant, session=session)
+        while count := await self._database.run(forget_some):
+            erased += count
+        if not session:
+            await self._database.run(partial(self._ledger.forget_totals, tenant=tenant))
+        return ForgetResponse(records=erased)
+
+    async def expire(self) -> None:
+        now_ms, detail_days = int(self._runtime.clock.now() * 1000), self._runtime.settings.stats.detail_days
+        while await self._database.run(partial(self._ledger.expire, now_ms=now_ms, detail_days=detail_days)):
+            await asyncio.sleep(0.05)  # SQLite's waiting writers poll for the lock.
+
+    async def _read(self, filter: pb.Filter, caller: Caller, answer: Callable[[Reader], T]) -> T:
+        selection = _selection(filter, caller)
+        async with self._readers:
+            await self._database.run(self._ledger.catch_up)
+            return await self._database.run(lambda connection: answer(Reader.open(connection, selection)))
+
+
+def _selection(filter: pb.Filter, caller: Caller) -> Selection:
+    if not all(0 <= time * 1000 < END_OF_TIME for time in (filter.since, filter.until)):
+        raise InvalidRequest("since and until must be in Unix seconds")
+    if filter.until and filter.until < filter.since:
+        raise InvalidRequest("until is earlier than since")
+    among: dict[str, list[str | int]] = {
+        key: [as_name(name)] for key in NAME_FILTERS if (name := getattr(filter, key))
+    }
+    if filter.verdict:
+        among["verdict"] = [filter.verdict]
+    if not caller.is_operator:
+        if filter.tenant not in ("", caller.tenant):
+            raise Forbidden("only the operator may see another tenant's stats")
+        among["tenant"] = [as_name(caller.tenant)]
+    return Selection(int(filter.since * 1000), int(filter.until * 1000) or END_OF_TIME, among)
