@@ -2,7 +2,7 @@
 
     python bench/semantic_speed.py [--entries 100000] [--database-url postgresql://...]
 
-Give it an empty database. The questions are made up from a template. To keep the set-up short, a sample of them
+Give it an empty database. The questions are made up from a template. To keep the set-up short, a sample
 is embedded by the model, and each of the others gets a random blend of two of those vectors.
 """
 
@@ -12,8 +12,11 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import click
+import msgspec
 import numpy as np
 import sqlalchemy as sa
 
@@ -22,9 +25,11 @@ from warmline.jsonio import dumps
 from warmline.runtime import Runtime, open_runtime
 from warmline.settings import Settings
 from warmline.v1.answers_pb2 import LookupRequest, LookupResponse, StoreRequest
+from warmline.vault import Vault
 from warmline_answers.semantic.local_index import LocalIndex
 from warmline_answers.semantic.postgres_index import PostgresIndex
 from warmline_answers.service import Answers
+from warmline_answers.store import Answer
 from warmline_answers.tables import answers
 
 VERBS = ("cancel", "renew", "share", "print", "insure", "return", "repair", "upgrade", "register", "sell")
@@ -45,22 +50,41 @@ async def teach(service: Answers, topic: str) -> None:
     await service.store(StoreRequest(ticket=miss.ticket, reply=REPLY), CALLER)
 
 
-def pad(connection: sa.Connection, entries: int) -> None:
+def pad(connection: sa.Connection, vault: Vault, entries: int) -> None:
     rows = [row._asdict() for row in connection.execute(answers.select())]
     on_postgres = connection.dialect.name == "postgresql"
     vectors = np.array(
         [row["vector"] if on_postgres else np.frombuffer(row["vector"], "<f2") for row in rows]
     )
     column_value = (PostgresIndex if on_postgres else LocalIndex).column_value
-    template = {name: value for name, value in rows[0].items() if name != "id"}
+    model = msgspec.msgpack.decode(vault.open(CALLER.tenant, rows[0]["sealed"]), type=Answer)
     draw = np.random.default_rng(0)
-    for start in range(len(rows), entries, 1000):
-        count = min(1000, entries - start)
-        blends = vectors[draw.integers(len(rows), size=(2, count))].sum(axis=0, dtype=np.float32)
-        blends += draw.normal(scale=0.05, size=blends.shape)
-        blends /= np.linalg.norm(blends, axis=1, keepdims=True)
-        batch = [template | {"key": str(start + n), "vector": column_value(v)} for n, v in enumerate(blends)]
-        connection.execute(answers.insert(), batch)
+
+    def filler(number: int) -> dict[str, object]:
+        blend = vectors[draw.integers(len(rows), size=2)].sum(axis=0) + draw.normal(0, 0.05, vectors.shape[1])
+        answer = msgspec.structs.replace(model, key=str(number), question=f"Where is my order {number}?")
+        return rows[0] | {
+            "id": number + 10,
+            "key": answer.key,
+            "vector": column_value((blend / np.linalg.norm(blend)).astype(np.float32)),
+            "sealed": vault.seal(CALLER.tenant, msgspec.msgpack.encode(answer)),
+        }
+
+    with built_afterwards(connection) if on_postgres else nullcontext():
+        for start in range(len(rows), entries, 1000):
+            connection.execute(answers.insert(), [*map(filler, range(start, min(start + 1000, entries)))])
+
+
+@contextmanager
+def built_afterwards(connection: sa.Connection) -> Iterator[None]:
+    """Building pgvector's index in one go is many times quicker than row by row."""
+    found = "SELECT indexname, indexdef FROM pg_indexes WHERE starts_with(indexname, 'answers_by_meaning')"
+    name, definition = connection.exec_driver_sql(found).one()
+    connection.exec_driver_sql(f"DROP INDEX {name}")
+    yield
+    connection.exec_driver_sql("SET LOCAL maintenance_work_mem = '512MB'")
+    connection.exec_driver_sql("SET LOCAL max_parallel_maintenance_workers = 0")
+    connection.exec_driver_sql(definition)
     connection.exec_driver_sql("ANALYZE")
 
 
@@ -69,7 +93,7 @@ async def fill(runtime: Runtime, service: Answers, entries: int) -> None:
     await runtime.settle()  # The model has loaded.
     for topic in TOPICS:
         await teach(service, topic)
-    await runtime.database.run(lambda connection: pad(connection, entries))
+    await runtime.database.run(lambda connection: pad(connection, runtime.vault, entries))
     started = time.perf_counter()
     await lookup(service, f"How can I {TOPICS[0]}?")
     await runtime.settle()

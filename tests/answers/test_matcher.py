@@ -36,6 +36,8 @@ DIFFERENT = [
     ("Is there a bus from york to leeds?", "Is there a bus to york from leeds?"),
     ("What is chocolate milk?", "What is milk chocolate?"),
     ("Which firm acquired the bank?", "Which firm was acquired by the bank?"),
+    ("Does Ann like Bob?", "Does Ann know Bob?"),
+    ("Why does Ann like the boss?", "Why does the boss like Ann?"),
     ("Can I call you?", "Can you call me?"),
     ("What is my name?", "What is your name?"),
     ("What did he say to her?", "What did she say to him?"),

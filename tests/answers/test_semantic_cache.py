@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from huggingface_hub import hf_hub_download
 
@@ -86,6 +89,11 @@ async def test_a_model_from_a_folder_never_uses_another_models_vectors(start_rep
     assert await new.answer(REWORDED, profile="faq") is None
     await new.teach(ASKED, "Use the link.", profile="faq")
     assert await new.answer(REWORDED, profile="faq") == "Use the link."
+
+
+def test_importing_the_index_before_the_model_does_not_crash():
+    modules = "warmline_answers.semantic.local_index, warmline_answers.semantic.embedder"
+    assert subprocess.run([sys.executable, "-c", f"import {modules}"]).returncode == 0
 
 
 async def test_without_a_model_exact_matches_still_hit(start_replica, tmp_path, caplog):

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+
+# Importing ONNX Runtime after USearch, which loads its kernels globally, crashes the process.
+import onnxruntime  # type: ignore[import-untyped]  # noqa: F401
 import sqlalchemy as sa
 from cachetools import LRUCache
 from usearch.index import Index

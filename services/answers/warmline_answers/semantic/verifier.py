@@ -68,7 +68,8 @@ def roles_swapped(a: Wording, b: Wording) -> bool:
     if max(len(in_a), len(in_b)) > _MOST_WORDS_REORDERED or sorted(in_a) != sorted(in_b):
         return True
     is_rotation = any(in_a[cut:] + in_a[:cut] == in_b for cut in range(len(in_a)))
-    return not is_rotation or any(word.is_name for word in a.words + b.words) or _trade_places(a, b, shared)
+    names = {word.root for word in a.words + b.words if word.is_name}
+    return not is_rotation or len(names) > 1 or _trade_places(a, b, shared)
 
 
 def direction_differs(a: Wording, b: Wording) -> bool:

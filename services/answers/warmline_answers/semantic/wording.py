@@ -31,11 +31,14 @@ def _listed(name: str) -> frozenset[str]:
 
 _ENGLISH = tomllib.loads(files(__package__).joinpath("english.toml").read_text("utf-8"))
 _GRAMMAR, _NEGATIONS = _listed("grammar"), _listed("negations")
-_COMMON = _GRAMMAR | _listed("framing") | _listed("light") | {"not"}
+_COMMON = _GRAMMAR | _listed("framing") | _listed("framing_verbs") | _listed("light") | {"not"}
 _SURELY_ENGLISH = _COMMON - _listed("homographs")
-_FRAMING, _LIGHT = ({_stem(word) for word in _listed(name)} for name in ("framing", "light"))
+_FRAMING, _FRAMING_VERBS, _LIGHT = (
+    {_stem(word) for word in _listed(name)} for name in ("framing", "framing_verbs", "light")
+)
 _ASKING = _listed("asking")
 _AFTER_HOW = {word: word for word in _listed("asking_after_how")} | {"come": "why"}
+_HEDGE = re.compile(rf"\b(?:{'|'.join(_ENGLISH['hedges'])})\b", re.IGNORECASE)
 _COURTESY = re.compile(rf"\A(?:(?:{'|'.join(_ENGLISH['courtesies'])}),? )+", re.IGNORECASE)
 _OPENINGS = {
     re.compile(rf"\A(?:{'|'.join(group)})\b", re.IGNORECASE): group[0] for group in _ENGLISH["openings"]
@@ -108,7 +111,9 @@ class Wording:
 
 def read(question: str) -> Wording:
     text = unicodedata.normalize("NFC", question).translate(_PLAIN_QUOTES).strip()
-    tokens = [part for token in _TOKEN.findall(_HYPHEN.sub(" ", text)) for part in _spell_out(token)]
+    tokens = [
+        part for token in _TOKEN.findall(_HYPHEN.sub(" ", _HEDGE.sub("", text))) for part in _spell_out(token)
+    ]
     return Wording(text, tuple(_word(token, before) for before, token in pairwise([".", *tokens])))
 
 
@@ -133,6 +138,10 @@ def _word(token: str, before: str) -> Word:
     if lower in _GRAMMAR and not (is_name and token.isupper()):
         return Word(token, lower, Kind.GRAMMAR)
     root = _SYNONYMS.get(_stem(lower), _stem(lower))
-    if not is_name and root in _FRAMING | _LIGHT:
-        return Word(token, root, Kind.LIGHT if root in _LIGHT else Kind.FRAMING)
-    return Word(token, root, Kind.CONTENT, is_name)
+    return Word(token, root, Kind.CONTENT if is_name else _weight(root, before.lower()), is_name)
+
+
+def _weight(root: str, before: str) -> Kind:
+    if root in _FRAMING_VERBS:
+        return Kind.LIGHT if before.isalpha() and before not in _COMMON else Kind.FRAMING
+    return Kind.FRAMING if root in _FRAMING else Kind.LIGHT if root in _LIGHT else Kind.CONTENT
