@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmline/v1/summarizer.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xea\x01\n\x11GetContextRequest\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12%\n\x07options\x18\x03 \x01(\x0b\x32\x14.warmline.v1.Options\x12<\n\x07headers\x18\x04 \x03(\x0b\x32+.warmline.v1.GetContextRequest.HeadersEntry\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x7f\n\x12GetContextResponse\x12,\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x1b.warmline.v1.SessionContext\x12%\n\x07urgency\x18\x02 \x01(\x0e\x32\x14.warmline.v1.Urgency\x12\x14\n\x0ctokens_saved\x18\x03 \x01(\x03\"\x87\x03\n\x0f\x43ompressRequest\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12%\n\x07options\x18\x03 \x01(\x0b\x32\x14.warmline.v1.Options\x12K\n\x10provider_headers\x18\x04 \x03(\x0b\x32\x31.warmline.v1.CompressRequest.ProviderHeadersEntry\x12\x11\n\tsent_body\x18\x05 \x01(\x0c\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x16\n\x0elasting_blocks\x18\x07 \x01(\x05\x12\x18\n\x10lasting_messages\x18\x08 \x01(\x05\x12\x13\n\x0btoken_ratio\x18\t \x01(\x01\x12\x1a\n\rreturn_chance\x18\n \x01(\x01H\x00\x88\x01\x01\x1a\x36\n\x14ProviderHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_return_chance\"]\n\x10\x43ompressResponse\x12\x12\n\ncompressed\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12%\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x16.warmline.v1.ModelCall\"\x82\x01\n\tModelCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08upstream\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmline.v1.Usage\x12%\n\x07purpose\x18\x05 \x01(\x0e\x32\x14.warmline.v1.Purpose*c\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x15\n\x11URGENCY_WHEN_IDLE\x10\x01\x12\x0f\n\x0bURGENCY_NOW\x10\x02\x12\x17\n\x13URGENCY_OVERFLOWING\x10\x03\x32\xee\x01\n\x11SummarizerService\x12M\n\nGetContext\x12\x1e.warmline.v1.GetContextRequest\x1a\x1f.warmline.v1.GetContextResponse\x12G\n\x08\x43ompress\x12\x1c.warmline.v1.CompressRequest\x1a\x1d.warmline.v1.CompressResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmline/v1/summarizer.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xea\x01\n\x11GetContextRequest\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12%\n\x07options\x18\x03 \x01(\x0b\x32\x14.warmline.v1.Options\x12<\n\x07headers\x18\x04 \x03(\x0b\x32+.warmline.v1.GetContextRequest.HeadersEntry\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcf\x01\n\x12GetContextResponse\x12,\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x1b.warmline.v1.SessionContext\x12%\n\x07urgency\x18\x02 \x01(\x0e\x32\x14.warmline.v1.Urgency\x12\x14\n\x0ctokens_saved\x18\x03 \x01(\x03\x12\x10\n\x08\x66ullness\x18\x04 \x01(\x01\x12\x0f\n\x07\x62inding\x18\x05 \x01(\x0c\x12+\n\x0b\x64\x61ily_calls\x18\x06 \x03(\x0b\x32\x16.warmline.v1.ModelCall\"\xb3\x03\n\x0f\x43ompressRequest\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12%\n\x07options\x18\x03 \x01(\x0b\x32\x14.warmline.v1.Options\x12K\n\x10provider_headers\x18\x04 \x03(\x0b\x32\x31.warmline.v1.CompressRequest.ProviderHeadersEntry\x12\x11\n\tsent_body\x18\x05 \x01(\x0c\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x16\n\x0elasting_blocks\x18\x07 \x01(\x05\x12\x18\n\x10lasting_messages\x18\x08 \x01(\x05\x12\x13\n\x0btoken_ratio\x18\t \x01(\x01\x12\x1a\n\rreturn_chance\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ehistory_shifts\x18\x0b \x01(\x08\x12\x12\n\noverflowed\x18\x0c \x01(\x08\x1a\x36\n\x14ProviderHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_return_chance\"n\n\x10\x43ompressResponse\x12\x12\n\ncompressed\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12%\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x16.warmline.v1.ModelCall\x12\x0f\n\x07running\x18\x04 \x01(\x08\"\x82\x01\n\tModelCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08upstream\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmline.v1.Usage\x12%\n\x07purpose\x18\x05 \x01(\x0e\x32\x14.warmline.v1.Purpose\"$\n\x13RefreshDailyRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"G\n\x14RefreshDailyResponse\x12\x11\n\trefreshed\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\"\x8a\x01\n\x07Summary\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x19\n\x11replaced_messages\x18\x04 \x01(\x05\x12\x12\n\ncreated_at\x18\x05 \x01(\x01\x12\x12\n\nexpires_at\x18\x06 \x01(\x01\x12\x11\n\tcorrected\x18\x07 \x01(\x08\"\x16\n\x14ListSummariesRequest\"@\n\x15ListSummariesResponse\x12\'\n\tsummaries\x18\x01 \x03(\x0b\x32\x14.warmline.v1.Summary\"$\n\x11GetSummaryRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\";\n\x12GetSummaryResponse\x12%\n\x07summary\x18\x01 \x01(\x0b\x32\x14.warmline.v1.Summary\"6\n\x15\x43orrectSummaryRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"?\n\x16\x43orrectSummaryResponse\x12%\n\x07summary\x18\x01 \x01(\x0b\x32\x14.warmline.v1.Summary\"%\n\x12UndoSummaryRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"<\n\x13UndoSummaryResponse\x12%\n\x07summary\x18\x01 \x01(\x0b\x32\x14.warmline.v1.Summary\"\'\n\x14\x44\x65leteSummaryRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"(\n\x15\x44\x65leteSummaryResponse\x12\x0f\n\x07records\x18\x01 \x01(\x03*c\n\x07Urgency\x12\x17\n\x13URGENCY_UNSPECIFIED\x10\x00\x12\x15\n\x11URGENCY_WHEN_IDLE\x10\x01\x12\x0f\n\x0bURGENCY_NOW\x10\x02\x12\x17\n\x13URGENCY_OVERFLOWING\x10\x03\x32\xef\x05\n\x11SummarizerService\x12M\n\nGetContext\x12\x1e.warmline.v1.GetContextRequest\x1a\x1f.warmline.v1.GetContextResponse\x12G\n\x08\x43ompress\x12\x1c.warmline.v1.CompressRequest\x1a\x1d.warmline.v1.CompressResponse\x12S\n\x0cRefreshDaily\x12 .warmline.v1.RefreshDailyRequest\x1a!.warmline.v1.RefreshDailyResponse\x12V\n\rListSummaries\x12!.warmline.v1.ListSummariesRequest\x1a\".warmline.v1.ListSummariesResponse\x12M\n\nGetSummary\x12\x1e.warmline.v1.GetSummaryRequest\x1a\x1f.warmline.v1.GetSummaryResponse\x12Y\n\x0e\x43orrectSummary\x12\".warmline.v1.CorrectSummaryRequest\x1a#.warmline.v1.CorrectSummaryResponse\x12P\n\x0bUndoSummary\x12\x1f.warmline.v1.UndoSummaryRequest\x1a .warmline.v1.UndoSummaryResponse\x12V\n\rDeleteSummary\x12!.warmline.v1.DeleteSummaryRequest\x1a\".warmline.v1.DeleteSummaryResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,22 +36,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETCONTEXTREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._loaded_options = None
   _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_URGENCY']._serialized_start=1059
-  _globals['_URGENCY']._serialized_end=1158
+  _globals['_URGENCY']._serialized_start=1947
+  _globals['_URGENCY']._serialized_end=2046
   _globals['_GETCONTEXTREQUEST']._serialized_start=72
   _globals['_GETCONTEXTREQUEST']._serialized_end=306
   _globals['_GETCONTEXTREQUEST_HEADERSENTRY']._serialized_start=260
   _globals['_GETCONTEXTREQUEST_HEADERSENTRY']._serialized_end=306
-  _globals['_GETCONTEXTRESPONSE']._serialized_start=308
-  _globals['_GETCONTEXTRESPONSE']._serialized_end=435
-  _globals['_COMPRESSREQUEST']._serialized_start=438
-  _globals['_COMPRESSREQUEST']._serialized_end=829
-  _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._serialized_start=757
-  _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._serialized_end=811
-  _globals['_COMPRESSRESPONSE']._serialized_start=831
-  _globals['_COMPRESSRESPONSE']._serialized_end=924
-  _globals['_MODELCALL']._serialized_start=927
-  _globals['_MODELCALL']._serialized_end=1057
-  _globals['_SUMMARIZERSERVICE']._serialized_start=1161
-  _globals['_SUMMARIZERSERVICE']._serialized_end=1399
+  _globals['_GETCONTEXTRESPONSE']._serialized_start=309
+  _globals['_GETCONTEXTRESPONSE']._serialized_end=516
+  _globals['_COMPRESSREQUEST']._serialized_start=519
+  _globals['_COMPRESSREQUEST']._serialized_end=954
+  _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._serialized_start=882
+  _globals['_COMPRESSREQUEST_PROVIDERHEADERSENTRY']._serialized_end=936
+  _globals['_COMPRESSRESPONSE']._serialized_start=956
+  _globals['_COMPRESSRESPONSE']._serialized_end=1066
+  _globals['_MODELCALL']._serialized_start=1069
+  _globals['_MODELCALL']._serialized_end=1199
+  _globals['_REFRESHDAILYREQUEST']._serialized_start=1201
+  _globals['_REFRESHDAILYREQUEST']._serialized_end=1237
+  _globals['_REFRESHDAILYRESPONSE']._serialized_start=1239
+  _globals['_REFRESHDAILYRESPONSE']._serialized_end=1310
+  _globals['_SUMMARY']._serialized_start=1313
+  _globals['_SUMMARY']._serialized_end=1451
+  _globals['_LISTSUMMARIESREQUEST']._serialized_start=1453
+  _globals['_LISTSUMMARIESREQUEST']._serialized_end=1475
+  _globals['_LISTSUMMARIESRESPONSE']._serialized_start=1477
+  _globals['_LISTSUMMARIESRESPONSE']._serialized_end=1541
+  _globals['_GETSUMMARYREQUEST']._serialized_start=1543
+  _globals['_GETSUMMARYREQUEST']._serialized_end=1579
+  _globals['_GETSUMMARYRESPONSE']._serialized_start=1581
+  _globals['_GETSUMMARYRESPONSE']._serialized_end=1640
+  _globals['_CORRECTSUMMARYREQUEST']._serialized_start=1642
+  _globals['_CORRECTSUMMARYREQUEST']._serialized_end=1696
+  _globals['_CORRECTSUMMARYRESPONSE']._serialized_start=1698
+  _globals['_CORRECTSUMMARYRESPONSE']._serialized_end=1761
+  _globals['_UNDOSUMMARYREQUEST']._serialized_start=1763
+  _globals['_UNDOSUMMARYREQUEST']._serialized_end=1800
+  _globals['_UNDOSUMMARYRESPONSE']._serialized_start=1802
+  _globals['_UNDOSUMMARYRESPONSE']._serialized_end=1862
+  _globals['_DELETESUMMARYREQUEST']._serialized_start=1864
+  _globals['_DELETESUMMARYREQUEST']._serialized_end=1903
+  _globals['_DELETESUMMARYRESPONSE']._serialized_start=1905
+  _globals['_DELETESUMMARYRESPONSE']._serialized_end=1945
+  _globals['_SUMMARIZERSERVICE']._serialized_start=2049
+  _globals['_SUMMARIZERSERVICE']._serialized_end=2800
 # @@protoc_insertion_point(module_scope)

@@ -33,7 +33,7 @@ class _UrgencyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Urgency.Value
     URGENCY_NOW: _Urgency.ValueType  # 2
     """After this turn."""
     URGENCY_OVERFLOWING: _Urgency.ValueType  # 3
-    """It does not fit the model's window as it is."""
+    """By our estimate, it does not fit the model's window as it is."""
 
 class Urgency(_Urgency, metaclass=_UrgencyEnumTypeWrapper):
     """When a history should be compressed."""
@@ -45,7 +45,7 @@ URGENCY_WHEN_IDLE: Urgency.ValueType  # 1
 URGENCY_NOW: Urgency.ValueType  # 2
 """After this turn."""
 URGENCY_OVERFLOWING: Urgency.ValueType  # 3
-"""It does not fit the model's window as it is."""
+"""By our estimate, it does not fit the model's window as it is."""
 Global___Urgency: _TypeAlias = Urgency  # noqa: Y015
 
 @_typing.final
@@ -116,21 +116,37 @@ class GetContextResponse(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     URGENCY_FIELD_NUMBER: _builtins.int
     TOKENS_SAVED_FIELD_NUMBER: _builtins.int
+    FULLNESS_FIELD_NUMBER: _builtins.int
+    BINDING_FIELD_NUMBER: _builtins.int
+    DAILY_CALLS_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
+    fullness: _builtins.float
+    """The estimated prompt as a share of the threshold; 0 if this client is left alone. `urgency` takes the
+    estimate as it is. A caller that knows the provider's token ratio can do better: see `warmline.summary_policy`.
+    """
+    binding: _builtins.bytes
+    """What ties the summary to a history, for `warmline.summary_binding`. It holds hashes, not text."""
     @_builtins.property
     def context(self) -> _common_pb2.SessionContext: ...
+    @_builtins.property
+    def daily_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelCall]:
+        """Daily digests that this process has not yet reported. They belong to the operator, not to this tenant."""
+
     def __init__(
         self,
         *,
         context: _common_pb2.SessionContext | None = ...,
         urgency: Global___Urgency.ValueType = ...,
         tokens_saved: _builtins.int = ...,
+        fullness: _builtins.float = ...,
+        binding: _builtins.bytes = ...,
+        daily_calls: _abc.Iterable[Global___ModelCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "tokens_saved", b"tokens_saved", "urgency", b"urgency"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "tokens_saved", b"tokens_saved", "urgency", b"urgency"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +188,8 @@ class CompressRequest(_message.Message):
     LASTING_MESSAGES_FIELD_NUMBER: _builtins.int
     TOKEN_RATIO_FIELD_NUMBER: _builtins.int
     RETURN_CHANCE_FIELD_NUMBER: _builtins.int
+    HISTORY_SHIFTS_FIELD_NUMBER: _builtins.int
+    OVERFLOWED_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """As given to GetContext."""
     sent_body: _builtins.bytes
@@ -186,6 +204,10 @@ class CompressRequest(_message.Message):
     """The provider's tokens for each token of our estimate; 0 if unknown."""
     return_chance: _builtins.float
     """Set when the session is idle: the chance that it goes on. The summary is written only if it should pay."""
+    history_shifts: _builtins.bool
+    """The assembler's, from the same turn. A history that keeps shifting gets no first summary."""
+    overflowed: _builtins.bool
+    """The provider refused this history as too long. It is summarised in chunks, whatever the threshold."""
     @_builtins.property
     def route(self) -> _common_pb2.Route: ...
     @_builtins.property
@@ -207,10 +229,12 @@ class CompressRequest(_message.Message):
         lasting_messages: _builtins.int = ...,
         token_ratio: _builtins.float = ...,
         return_chance: _builtins.float | None = ...,
+        history_shifts: _builtins.bool = ...,
+        overflowed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "options", b"options", "return_chance", b"return_chance", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "body", b"body", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "options", b"options", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "body", b"body", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__return_chance: _TypeAlias = _typing.Literal["return_chance"]  # noqa: Y015
     _WhichOneofArgType__return_chance: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance"]  # noqa: Y015
@@ -227,10 +251,13 @@ class CompressResponse(_message.Message):
     COMPRESSED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     compressed: _builtins.bool
     """Whether a new summary was stored."""
     reason: _builtins.str
     """If not, why."""
+    running: _builtins.bool
+    """Another job is writing this session's summary."""
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelCall]:
         """What the job spent, whatever came of it."""
@@ -241,10 +268,11 @@ class CompressResponse(_message.Message):
         compressed: _builtins.bool = ...,
         reason: _builtins.str = ...,
         calls: _abc.Iterable[Global___ModelCall] | None = ...,
+        running: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "compressed", b"compressed", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "compressed", b"compressed", "reason", b"reason", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,3 +312,316 @@ class ModelCall(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelCall: _TypeAlias = ModelCall  # noqa: Y015
+
+@_typing.final
+class RefreshDailyRequest(_message.Message):
+    """Asks for BP2 to be rebuilt now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORCE_FIELD_NUMBER: _builtins.int
+    force: _builtins.bool
+    """Even if nothing has changed since the last refresh. For the operator only."""
+    def __init__(
+        self,
+        *,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RefreshDailyRequest: _TypeAlias = RefreshDailyRequest  # noqa: Y015
+
+@_typing.final
+class RefreshDailyResponse(_message.Message):
+    """BP2 after a refresh."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFRESHED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    refreshed: _builtins.bool
+    """False if it was up to date, or another replica is refreshing it."""
+    reason: _builtins.str
+    """If not, why."""
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        refreshed: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "refreshed", b"refreshed", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RefreshDailyResponse: _TypeAlias = RefreshDailyResponse  # noqa: Y015
+
+@_typing.final
+class Summary(_message.Message):
+    """A stored summary."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    REPLACED_MESSAGES_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    CORRECTED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    session: _builtins.str
+    text: _builtins.str
+    """As written or corrected, without its fence."""
+    replaced_messages: _builtins.int
+    """How many of the client's messages it stood in for when it was written."""
+    created_at: _builtins.float
+    """Unix seconds."""
+    expires_at: _builtins.float
+    corrected: _builtins.bool
+    """Whether the text is a user's correction."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        session: _builtins.str = ...,
+        text: _builtins.str = ...,
+        replaced_messages: _builtins.int = ...,
+        created_at: _builtins.float = ...,
+        expires_at: _builtins.float = ...,
+        corrected: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corrected", b"corrected", "created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "replaced_messages", b"replaced_messages", "session", b"session", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Summary: _TypeAlias = Summary  # noqa: Y015
+
+@_typing.final
+class ListSummariesRequest(_message.Message):
+    """Asks for the caller's summaries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSummariesRequest: _TypeAlias = ListSummariesRequest  # noqa: Y015
+
+@_typing.final
+class ListSummariesResponse(_message.Message):
+    """One summary for each session."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def summaries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary]: ...
+    def __init__(
+        self,
+        *,
+        summaries: _abc.Iterable[Global___Summary] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["summaries", b"summaries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSummariesResponse: _TypeAlias = ListSummariesResponse  # noqa: Y015
+
+@_typing.final
+class GetSummaryRequest(_message.Message):
+    """Names a summary to read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """A session, or the id of one of its summaries."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSummaryRequest: _TypeAlias = GetSummaryRequest  # noqa: Y015
+
+@_typing.final
+class GetSummaryResponse(_message.Message):
+    """The summary that was asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def summary(self) -> Global___Summary: ...
+    def __init__(
+        self,
+        *,
+        summary: Global___Summary | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSummaryResponse: _TypeAlias = GetSummaryResponse  # noqa: Y015
+
+@_typing.final
+class CorrectSummaryRequest(_message.Message):
+    """A summary's new text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """A session, or the id of one of its summaries."""
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CorrectSummaryRequest: _TypeAlias = CorrectSummaryRequest  # noqa: Y015
+
+@_typing.final
+class CorrectSummaryResponse(_message.Message):
+    """The summary as corrected."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def summary(self) -> Global___Summary: ...
+    def __init__(
+        self,
+        *,
+        summary: Global___Summary | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CorrectSummaryResponse: _TypeAlias = CorrectSummaryResponse  # noqa: Y015
+
+@_typing.final
+class UndoSummaryRequest(_message.Message):
+    """Names a summary to take back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """A session, or the id of one of its summaries."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UndoSummaryRequest: _TypeAlias = UndoSummaryRequest  # noqa: Y015
+
+@_typing.final
+class UndoSummaryResponse(_message.Message):
+    """What serves after an undo."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def summary(self) -> Global___Summary:
+        """Unset if the full history does."""
+
+    def __init__(
+        self,
+        *,
+        summary: Global___Summary | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UndoSummaryResponse: _TypeAlias = UndoSummaryResponse  # noqa: Y015
+
+@_typing.final
+class DeleteSummaryRequest(_message.Message):
+    """Names the summaries to erase."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """A session, or the id of one of its summaries."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteSummaryRequest: _TypeAlias = DeleteSummaryRequest  # noqa: Y015
+
+@_typing.final
+class DeleteSummaryResponse(_message.Message):
+    """What was erased."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    records: _builtins.int
+    def __init__(
+        self,
+        *,
+        records: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteSummaryResponse: _TypeAlias = DeleteSummaryResponse  # noqa: Y015

@@ -46,6 +46,36 @@ class SummarizerServiceStub:
                 request_serializer=warmline_dot_v1_dot_summarizer__pb2.CompressRequest.SerializeToString,
                 response_deserializer=warmline_dot_v1_dot_summarizer__pb2.CompressResponse.FromString,
                 _registered_method=True)
+        self.RefreshDaily = channel.unary_unary(
+                '/warmline.v1.SummarizerService/RefreshDaily',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.RefreshDailyRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.RefreshDailyResponse.FromString,
+                _registered_method=True)
+        self.ListSummaries = channel.unary_unary(
+                '/warmline.v1.SummarizerService/ListSummaries',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.ListSummariesRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.ListSummariesResponse.FromString,
+                _registered_method=True)
+        self.GetSummary = channel.unary_unary(
+                '/warmline.v1.SummarizerService/GetSummary',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.GetSummaryRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.GetSummaryResponse.FromString,
+                _registered_method=True)
+        self.CorrectSummary = channel.unary_unary(
+                '/warmline.v1.SummarizerService/CorrectSummary',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryResponse.FromString,
+                _registered_method=True)
+        self.UndoSummary = channel.unary_unary(
+                '/warmline.v1.SummarizerService/UndoSummary',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.UndoSummaryRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.UndoSummaryResponse.FromString,
+                _registered_method=True)
+        self.DeleteSummary = channel.unary_unary(
+                '/warmline.v1.SummarizerService/DeleteSummary',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryResponse.FromString,
+                _registered_method=True)
         self.Forget = channel.unary_unary(
                 '/warmline.v1.SummarizerService/Forget',
                 request_serializer=warmline_dot_v1_dot_common__pb2.ForgetRequest.SerializeToString,
@@ -72,6 +102,49 @@ class SummarizerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RefreshDaily(self, request, context):
+        """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
+        Fails with UNAVAILABLE, and keeps the old text, if a source or the digest fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSummaries(self, request, context):
+        """Lists the newest summary of each of the tenant's sessions, newest first and without its text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSummary(self, request, context):
+        """Returns a session's newest summary. This and the next three fail with NOT_FOUND if there is none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CorrectSummary(self, request, context):
+        """Replaces the text of a session's newest summary. UndoSummary takes the correction back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndoSummary(self, request, context):
+        """Goes back to the summary before the newest, or to the full history, and writes no other for a day.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSummary(self, request, context):
+        """Erases every summary of a session, and writes no other for a day.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Forget(self, request, context):
         """Erases the tenant's summaries, or one session's.
         """
@@ -91,6 +164,36 @@ def add_SummarizerServiceServicer_to_server(servicer, server):
                     servicer.Compress,
                     request_deserializer=warmline_dot_v1_dot_summarizer__pb2.CompressRequest.FromString,
                     response_serializer=warmline_dot_v1_dot_summarizer__pb2.CompressResponse.SerializeToString,
+            ),
+            'RefreshDaily': grpc.unary_unary_rpc_method_handler(
+                    servicer.RefreshDaily,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.RefreshDailyRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.RefreshDailyResponse.SerializeToString,
+            ),
+            'ListSummaries': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSummaries,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.ListSummariesRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.ListSummariesResponse.SerializeToString,
+            ),
+            'GetSummary': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSummary,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.GetSummaryRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.GetSummaryResponse.SerializeToString,
+            ),
+            'CorrectSummary': grpc.unary_unary_rpc_method_handler(
+                    servicer.CorrectSummary,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryResponse.SerializeToString,
+            ),
+            'UndoSummary': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndoSummary,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.UndoSummaryRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.UndoSummaryResponse.SerializeToString,
+            ),
+            'DeleteSummary': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSummary,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryResponse.SerializeToString,
             ),
             'Forget': grpc.unary_unary_rpc_method_handler(
                     servicer.Forget,
@@ -153,6 +256,168 @@ class SummarizerService:
             '/warmline.v1.SummarizerService/Compress',
             warmline_dot_v1_dot_summarizer__pb2.CompressRequest.SerializeToString,
             warmline_dot_v1_dot_summarizer__pb2.CompressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RefreshDaily(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/RefreshDaily',
+            warmline_dot_v1_dot_summarizer__pb2.RefreshDailyRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.RefreshDailyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSummaries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/ListSummaries',
+            warmline_dot_v1_dot_summarizer__pb2.ListSummariesRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.ListSummariesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSummary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/GetSummary',
+            warmline_dot_v1_dot_summarizer__pb2.GetSummaryRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.GetSummaryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CorrectSummary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/CorrectSummary',
+            warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.CorrectSummaryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndoSummary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/UndoSummary',
+            warmline_dot_v1_dot_summarizer__pb2.UndoSummaryRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.UndoSummaryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSummary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/DeleteSummary',
+            warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.DeleteSummaryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,20 @@ class SummarizerServiceStub:
     """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
     time: other calls return at once.
     """
+    RefreshDaily: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.RefreshDailyRequest, _summarizer_pb2.RefreshDailyResponse]
+    """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
+    Fails with UNAVAILABLE, and keeps the old text, if a source or the digest fails.
+    """
+    ListSummaries: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.ListSummariesRequest, _summarizer_pb2.ListSummariesResponse]
+    """Lists the newest summary of each of the tenant's sessions, newest first and without its text."""
+    GetSummary: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.GetSummaryRequest, _summarizer_pb2.GetSummaryResponse]
+    """Returns a session's newest summary. This and the next three fail with NOT_FOUND if there is none."""
+    CorrectSummary: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.CorrectSummaryRequest, _summarizer_pb2.CorrectSummaryResponse]
+    """Replaces the text of a session's newest summary. UndoSummary takes the correction back."""
+    UndoSummary: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.UndoSummaryRequest, _summarizer_pb2.UndoSummaryResponse]
+    """Goes back to the summary before the newest, or to the full history, and writes no other for a day."""
+    DeleteSummary: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.DeleteSummaryRequest, _summarizer_pb2.DeleteSummaryResponse]
+    """Erases every summary of a session, and writes no other for a day."""
     Forget: _grpc.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]
     """Erases the tenant's summaries, or one session's."""
 
@@ -54,6 +68,20 @@ class SummarizerServiceAsyncStub(SummarizerServiceStub):
     """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
     time: other calls return at once.
     """
+    RefreshDaily: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.RefreshDailyRequest, _summarizer_pb2.RefreshDailyResponse]  # type: ignore[assignment]
+    """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
+    Fails with UNAVAILABLE, and keeps the old text, if a source or the digest fails.
+    """
+    ListSummaries: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.ListSummariesRequest, _summarizer_pb2.ListSummariesResponse]  # type: ignore[assignment]
+    """Lists the newest summary of each of the tenant's sessions, newest first and without its text."""
+    GetSummary: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.GetSummaryRequest, _summarizer_pb2.GetSummaryResponse]  # type: ignore[assignment]
+    """Returns a session's newest summary. This and the next three fail with NOT_FOUND if there is none."""
+    CorrectSummary: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.CorrectSummaryRequest, _summarizer_pb2.CorrectSummaryResponse]  # type: ignore[assignment]
+    """Replaces the text of a session's newest summary. UndoSummary takes the correction back."""
+    UndoSummary: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.UndoSummaryRequest, _summarizer_pb2.UndoSummaryResponse]  # type: ignore[assignment]
+    """Goes back to the summary before the newest, or to the full history, and writes no other for a day."""
+    DeleteSummary: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.DeleteSummaryRequest, _summarizer_pb2.DeleteSummaryResponse]  # type: ignore[assignment]
+    """Erases every summary of a session, and writes no other for a day."""
     Forget: _aio.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]  # type: ignore[assignment]
     """Erases the tenant's summaries, or one session's."""
 
@@ -77,6 +105,56 @@ class SummarizerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
         time: other calls return at once.
         """
+
+    @_abc_1.abstractmethod
+    def RefreshDaily(
+        self,
+        request: _summarizer_pb2.RefreshDailyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.RefreshDailyResponse, _abc.Awaitable[_summarizer_pb2.RefreshDailyResponse]]:
+        """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
+        Fails with UNAVAILABLE, and keeps the old text, if a source or the digest fails.
+        """
+
+    @_abc_1.abstractmethod
+    def ListSummaries(
+        self,
+        request: _summarizer_pb2.ListSummariesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.ListSummariesResponse, _abc.Awaitable[_summarizer_pb2.ListSummariesResponse]]:
+        """Lists the newest summary of each of the tenant's sessions, newest first and without its text."""
+
+    @_abc_1.abstractmethod
+    def GetSummary(
+        self,
+        request: _summarizer_pb2.GetSummaryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.GetSummaryResponse, _abc.Awaitable[_summarizer_pb2.GetSummaryResponse]]:
+        """Returns a session's newest summary. This and the next three fail with NOT_FOUND if there is none."""
+
+    @_abc_1.abstractmethod
+    def CorrectSummary(
+        self,
+        request: _summarizer_pb2.CorrectSummaryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.CorrectSummaryResponse, _abc.Awaitable[_summarizer_pb2.CorrectSummaryResponse]]:
+        """Replaces the text of a session's newest summary. UndoSummary takes the correction back."""
+
+    @_abc_1.abstractmethod
+    def UndoSummary(
+        self,
+        request: _summarizer_pb2.UndoSummaryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.UndoSummaryResponse, _abc.Awaitable[_summarizer_pb2.UndoSummaryResponse]]:
+        """Goes back to the summary before the newest, or to the full history, and writes no other for a day."""
+
+    @_abc_1.abstractmethod
+    def DeleteSummary(
+        self,
+        request: _summarizer_pb2.DeleteSummaryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.DeleteSummaryResponse, _abc.Awaitable[_summarizer_pb2.DeleteSummaryResponse]]:
+        """Erases every summary of a session, and writes no other for a day."""
 
     @_abc_1.abstractmethod
     def Forget(

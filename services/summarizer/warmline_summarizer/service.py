@@ -1,23 +1,79 @@
 """The summarizer service: BP2 and BP3."""
 
-import unicodedata
+import msgspec
 
 from warmline.auth import Caller
+from warmline.errors import Forbidden
+from warmline.prompt import BYTES_PER_TOKEN, Prompt
 from warmline.runtime import Runtime
+from warmline.summary_binding import History
+from warmline.summary_policy import (
+    HIGHEST_RATIO,
+    IDLE_FULLNESS,
+    is_unasked_agent_loop,
+    takes_summaries,
+    urgency_at,
+)
 from warmline.v1 import summarizer_pb2 as pb
-from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse, SessionContext
+from warmline.v1.common_pb2 import DIALECT_RESPONSES, AppliedSummary
+from warmline_summarizer import wording
+from warmline_summarizer.compressor import Compressor
+from warmline_summarizer.daily.refresher import Refresher
+from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.editor import Editor
+from warmline_summarizer.store import bound_to
 
 
-class Summarizer:
+class Summarizer(Editor):
     def __init__(self, runtime: Runtime) -> None:
-        self._file = runtime.settings.data_dir / "gateway-bp2-daily.txt"
+        super().__init__(runtime)
+        self._settings = runtime.settings
+        self._daily = DailyText(runtime)
+        self._refresher = Refresher(runtime, self._daily)
+        self._refresher.keep_schedule()
+        self._compressor = Compressor(runtime, self._store, self._daily)
 
     async def get_context(self, request: pb.GetContextRequest, caller: Caller) -> pb.GetContextResponse:
-        text = self._file.read_text("utf-8-sig") if self._file.exists() else ""
-        return pb.GetContextResponse(context=SessionContext(daily=unicodedata.normalize("NFC", text).strip()))
+        response = pb.GetContextResponse()
+        response.context.daily = await self._daily.current()
+        if not request.dry_run:
+            self._refresher.start_if_due()
+            if self._daily.unreported and caller.is_service:
+                response.daily_calls.extend(self._daily.take_unreported())
+        if request.route.dialect != DIALECT_RESPONSES:
+            prompt = Prompt.parse(request.body, request.route.dialect)
+            if len(prompt.messages) > 2 and takes_summaries(
+                prompt, request.options, request.headers, self._settings
+            ):
+                await self._add_summary(response, request, prompt, caller)
+        return response
 
     async def compress(self, request: pb.CompressRequest, caller: Caller) -> pb.CompressResponse:
-        return pb.CompressResponse(reason="no summary is due")
+        return await self._compressor.compress(request, caller)
 
-    async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
-        return ForgetResponse()
+    async def refresh_daily(self, request: pb.RefreshDailyRequest, caller: Caller) -> pb.RefreshDailyResponse:
+        if not (caller.is_operator or (caller.may_use_configured_keys and not request.force)):
+            raise Forbidden("a refresh needs a gateway key, and a forced one the operator")
+        return await self._refresher.refresh(force=request.force)
+
+    async def _add_summary(
+        self, response: pb.GetContextResponse, request: pb.GetContextRequest, prompt: Prompt, caller: Caller
+    ) -> None:
+        shelf = await self._store.shelf(caller.tenant)
+        bound = bound_to(History(prompt), shelf, request.options.session) if shelf.held else None
+        conversation = self._compressor.conversation(prompt, request.route, bound)
+        if bound:
+            summary, text = bound.summary, wording.fenced(bound.summary.text)
+            response.context.summary.CopyFrom(
+                AppliedSummary(id=summary.id, text=text, replaced_messages=bound.replaced)
+            )
+            response.binding = msgspec.msgpack.encode(summary.binding)
+            response.tokens_saved = conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
+            if not request.dry_run:
+                self._store.renew(shelf, summary)
+        fullness = conversation.fullness
+        if fullness * HIGHEST_RATIO >= IDLE_FULLNESS and is_unasked_agent_loop(prompt, request.options):
+            return
+        response.fullness = fullness
+        overflows = conversation.tokens_sent > conversation.limits.window
+        response.urgency = pb.URGENCY_OVERFLOWING if overflows else urgency_at(fullness, 1, self._settings)

@@ -1,0 +1,64 @@
+"""Which conversations get a summary, and when. The router and the summarizer must agree on this."""
+
+import re
+from collections.abc import Mapping
+
+from warmline.prompt import Prompt
+from warmline.settings import Settings
+from warmline.v1.common_pb2 import Options
+from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_UNSPECIFIED, URGENCY_WHEN_IDLE, Urgency
+
+IDLE_FULLNESS = 0.75
+LOWEST_RATIO, HIGHEST_RATIO = 0.6, 3.0
+
+_OWN_CONTEXT_FIELDS = ("context_management", "compaction", "transforms")
+_OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
+_TOOL_ROUNDS_IN_A_CHAT_TURN = 2
+_TOO_LONG = re.compile(
+    rb"(prompt|input) is too long|context[ _](length|size|window|limit)|maximum (context|prompt|model) len"
+    rb"|input token count.{0,30}exceeds|range of input length|exceeded model token limit",
+    re.IGNORECASE,
+)
+
+
+def takes_summaries(prompt: Prompt, options: Options, headers: Mapping[str, str], settings: Settings) -> bool:
+    """Whether a summary may stand in for this request's old turns."""
+    if settings.observe or options.bypass or prompt.fields.get("thread"):  # A thread is no full history.
+        return False
+    if options.HasField("compaction"):
+        return options.compaction
+    return settings.compaction and not (
+        any(map(prompt.fields.get, _OWN_CONTEXT_FIELDS))
+        or any(map(headers.get, _OWN_CONTEXT_HEADERS))
+        or prompt.marks_itself
+    )
+
+
+def is_unasked_agent_loop(prompt: Prompt, options: Options) -> bool:
+    """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
+    if options.compaction or not prompt.tools:
+        return False
+    replies = {block.message for block in prompt.history if block.role == "assistant"}
+    rounds = replies & {
+        block.message - 1 for block in prompt.history if block.kind == "tool_result" or block.role == "tool"
+    }
+    return len(rounds) > _TOOL_ROUNDS_IN_A_CHAT_TURN * (len(replies) - len(rounds) + 1)
+
+
+def believable(token_ratio: float) -> float:
+    """No tokenizer is further than this from our estimate, so such usage says nothing about the prompt."""
+    return token_ratio if LOWEST_RATIO <= token_ratio <= HIGHEST_RATIO else 1.0
+
+
+def urgency_at(fullness: float, token_ratio: float, settings: Settings) -> Urgency.ValueType:
+    fullness *= believable(token_ratio)
+    if fullness >= 1:
+        return URGENCY_NOW
+    return (
+        URGENCY_WHEN_IDLE if fullness >= IDLE_FULLNESS and settings.idle_compaction else URGENCY_UNSPECIFIED
+    )
+
+
+def says_too_long(status: int, error_body: bytes) -> bool:
+    """Whether a provider refused a prompt for not fitting the model's window."""
+    return status in (400, 413, 422) and _TOO_LONG.search(error_body) is not None

@@ -1,0 +1,143 @@
+"""Decides whether a turn gets its summary now, and sees that only one job writes it."""
+
+import logging
+
+from warmline.auth import Caller
+from warmline.errors import Forbidden, Misconfigured, Unavailable
+from warmline.hosts import Hosts
+from warmline.prices import context_window
+from warmline.prompt import BYTES_PER_TOKEN, Prompt, fingerprint
+from warmline.runtime import Runtime
+from warmline.summary_binding import History
+from warmline.summary_policy import believable, is_unasked_agent_loop, takes_summaries, urgency_at
+from warmline.v1.common_pb2 import Route
+from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, CompressResponse
+from warmline_summarizer import wording
+from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.job import Job
+from warmline_summarizer.lease import leased
+from warmline_summarizer.model import Endpoint
+from warmline_summarizer.planning import Conversation, Limits, plan_for
+from warmline_summarizer.store import DAY, Bound, Pause, Store, Summary, bound_to, of_session
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_SECONDS = 60
+_FIRST_REWRITE_WAIT_SECONDS = 3600
+_MOST_JOBS = 256
+
+
+class Declined(Exception):
+    """No summary is written this time, and nothing went wrong."""
+
+
+class Compressor:
+    def __init__(self, runtime: Runtime, store: Store, daily: DailyText) -> None:
+        self._runtime, self._store, self._daily = runtime, store, daily
+        self._settings = settings = runtime.settings
+        self._running: set[str] = set()
+        # A process that has the database to itself need not wait out the lease of its former self.
+        self._holder = None if settings.replicated else "sole"
+        self._hosts, self._other_endpoint = Hosts(settings), None
+        if upstream := settings.summaries.upstream:
+            if not (model := settings.summaries.model):
+                raise Misconfigured("summaries.upstream: set `summaries.model` as well")
+            self._other_endpoint = Endpoint.configured("summaries.upstream", upstream, model, self._hosts)
+
+    def conversation(
+        self, prompt: Prompt, route: Route, bound: Bound | None, ratio: float = 1
+    ) -> Conversation:
+        limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
+        added = self._daily.text + (wording.fenced(bound.summary.text) if bound else "")
+        replaced = bound.replaced if bound else ()
+        return Conversation(prompt, limits, replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
+
+    async def compress(self, request: CompressRequest, caller: Caller) -> CompressResponse:
+        if self._other_endpoint and not (caller.is_service or caller.may_use_configured_keys):
+            raise Forbidden("summaries are written with a configured key, which needs a gateway key")
+        endpoint = self._other_endpoint or Endpoint.named_by(
+            caller, request.route, request.provider_headers, self._hosts
+        )
+        prompt = Prompt.parse(request.body, request.route.dialect)
+        if not takes_summaries(prompt, request.options, request.provider_headers, self._settings):
+            return CompressResponse(reason="this client is left alone")
+        if is_unasked_agent_loop(prompt, request.options):
+            return CompressResponse(reason="an agent loop is left alone")
+        session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
+        name = self._store.name_of(caller.tenant, session)
+        busy = CompressResponse(reason="another job is writing it", running=True)
+        if name in self._running or len(self._running) >= _MOST_JOBS:
+            return busy
+        self._running.add(name)
+        try:
+            async with leased(self._runtime, f"summary {name}", self._holder) as is_mine:
+                return (
+                    await self._compress(request, caller.tenant, session, prompt, endpoint)
+                    if is_mine
+                    else busy
+                )
+        except Declined as declined:
+            return CompressResponse(reason=str(declined))
+        finally:
+            self._running.discard(name)
+
+    async def _compress(
+        self, request: CompressRequest, tenant: str, session: str, prompt: Prompt, endpoint: Endpoint
+    ) -> CompressResponse:
+        history, shelf = History(prompt), await self._store.shelf(tenant)
+        bound = bound_to(history, shelf, request.options.session)
+        previous = bound.summary if bound else None
+        conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
+        pause = await self._store.pause_of(tenant, session)
+        newest = next(iter(of_session(shelf, session)), None)
+        voided = newest if newest is not previous else None
+        self._check_due(request, conversation, pause, previous, voided)
+
+        job = Job(self._runtime, self._store, tenant, request, endpoint, conversation, history, previous)
+        if (plan := plan_for(conversation, history, job.lasting)) is None:
+            raise Declined("too little could be summarised")
+        if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
+            raise Declined("it is not expected to pay")
+        try:
+            summary = await job.run(plan, session, voided.rewrites + 1 if voided else 0)
+        except Unavailable as error:
+            await self._back_off(tenant, session, pause, error)
+            return CompressResponse(reason=str(error), calls=job.calls)
+        if pause:
+            await self._store.pause(tenant, Pause(session, until=self._runtime.clock.now()))
+        log.info("SUMMARY %s now stands in for %d messages", summary.id, len(summary.binding.replaced))
+        return CompressResponse(compressed=True, calls=job.calls)
+
+    def _check_due(
+        self,
+        request: CompressRequest,
+        conversation: Conversation,
+        pause: Pause | None,
+        previous: Summary | None,
+        voided: Summary | None,
+    ) -> None:
+        """An overflowing chat is unusable without a summary, so only a failure holds that one back."""
+        now = self._runtime.clock.now()
+        if pause and now < pause.until and (pause.failures or not request.overflowed):
+            raise Declined("backing off after a failure" if pause.failures else "its user paused summaries")
+        if request.history_shifts and previous is None:
+            raise Declined("the history keeps shifting")
+        if voided and voided.rewrites:
+            wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, voided.rewrites, 7 * DAY)
+            if now < voided.created_at + wait:
+                raise Declined("the history keeps changing under its summaries")
+        urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
+        if not (
+            request.overflowed or urgency == URGENCY_NOW or (urgency and request.HasField("return_chance"))
+        ):
+            raise Declined("no summary is due")
+
+    async def _back_off(self, tenant: str, session: str, pause: Pause | None, error: Unavailable) -> None:
+        failures = (pause.failures if pause else 0) + 1
+        wait = _growing(_FIRST_BACKOFF_SECONDS, failures, DAY)
+        log.warning("No summary was made, so the history stays as it is for at least %d s: %s", wait, error)
+        await self._store.pause(tenant, Pause(session, self._runtime.clock.now() + wait, failures))
+
+
+def _growing(first: float, attempt: int, longest: float) -> float:
+    return min(first * 4.0 ** min(attempt - 1, 10), longest)

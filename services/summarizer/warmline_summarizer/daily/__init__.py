@@ -1,0 +1,1 @@
+"""BP2: the daily content, its file and its schedule."""

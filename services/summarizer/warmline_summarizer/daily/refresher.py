@@ -1,0 +1,125 @@
+"""Rebuilds BP2 when its schedule says so, once among all replicas."""
+
+import logging
+import math
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from warmline.errors import Misconfigured, Unavailable
+from warmline.hosts import Hosts
+from warmline.runtime import Runtime
+from warmline.settings.summaries import DigestSettings
+from warmline.v1.common_pb2 import PURPOSE_DAILY_DIGEST
+from warmline.v1.summarizer_pb2 import ModelCall, RefreshDailyResponse
+from warmline_summarizer.daily.file import digest_of
+from warmline_summarizer.daily.schedule import Schedule
+from warmline_summarizer.daily.text import DailyText, newest_versions, versions
+from warmline_summarizer.lease import leased
+from warmline_summarizer.model import Endpoint, ask
+from warmline_summarizer.requests import standalone
+
+if TYPE_CHECKING:
+    from warmline_summarizer.daily.sources import Material
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 60, 4 * 3600
+
+
+class Refresher:
+    def __init__(self, runtime: Runtime, daily: DailyText) -> None:
+        self._runtime, self._daily = runtime, daily
+        self._settings = settings = runtime.settings.daily
+        self._due_at = math.inf
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        if digest := settings.digest:
+            if not (settings.files or settings.urls):
+                raise Misconfigured("daily.digest: there are no `files` or `urls` to digest")
+            self._endpoint = Endpoint.configured(
+                "daily.digest.upstream", digest.upstream, digest.model, Hosts(runtime.settings)
+            )
+        if settings.has_sources:
+            self._schedule = Schedule(settings.schedule, settings.time_zone)
+            self._due_at = 0.0  # Whether a refresh was missed is found out at once.
+
+    def keep_schedule(self) -> None:
+        """Looking at the clock, unlike a timer, also catches up after a laptop has slept."""
+
+        async def check() -> None:
+            self.start_if_due()
+
+        if self._settings.has_sources:
+            self._runtime.every(_CHECK_SECONDS, check)
+
+    def start_if_due(self) -> None:
+        if self._runtime.clock.now() >= self._due_at:
+            self._due_at = math.inf
+            self._runtime.spawn(self._refresh_on_schedule())
+
+    async def refresh(self, *, force: bool = False, scheduled: bool = False) -> RefreshDailyResponse:
+        if not self._settings.has_sources:
+            raise Misconfigured("daily: there is nothing to refresh from; set `template`, `files` or `urls`")
+        try:
+            async with leased(self._runtime, "daily refresh") as is_mine:
+                reason = (
+                    await self._refresh(force, scheduled) if is_mine else "another replica is refreshing it"
+                )
+        except Unavailable as error:
+            raise Unavailable(f"the daily refresh failed, and the previous text stays: {error}") from error
+        await self._daily.sync()
+        return RefreshDailyResponse(refreshed=not reason, reason=reason, text=self._daily.text)
+
+    async def _refresh_on_schedule(self) -> None:
+        retry_at = self._runtime.clock.now() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        due_at = 0.0
+        try:
+            await self.refresh(scheduled=True)
+            due_at = self._next_after(await self._last_refresh())
+        finally:
+            if due_at > self._runtime.clock.now():
+                self._due_at, self._retry_seconds = due_at, _FIRST_RETRY_SECONDS
+            else:
+                self._due_at = retry_at
+
+    async def _refresh(self, force: bool, scheduled: bool) -> str:
+        """Returns why there was nothing to do, if so."""
+        from warmline_summarizer.daily.sources import gather  # Slow to import, and often not needed.
+
+        now, last = self._runtime.clock.now(), await self._last_refresh()
+        is_due = now >= self._next_after(last)
+        if scheduled and not is_due:
+            return "it is up to date"
+        material = await gather(self._settings, now)
+        text = material.rendered(digest="")  # A broken template is found before a model is paid.
+        inputs = digest_of(
+            repr((material.now.date(), material.template, material.sources, self._settings.digest))
+        )
+        calls: list[ModelCall] = []
+        if last and last.inputs == inputs and not force:
+            if not is_due:
+                return "it is up to date"
+            text = self._daily.opened(last)
+        elif digest := self._settings.digest:
+            text = material.rendered(await self._digest(digest, material, calls))
+        await self._daily.publish(text, inputs, calls[0] if calls else None)
+        log.info("The daily content was refreshed (%d characters)", len(text))
+        return ""
+
+    async def _digest(self, digest: DigestSettings, material: "Material", calls: list[ModelCall]) -> str:
+        text, dialect = material.as_prompt(digest.instruction), self._endpoint.route.dialect
+        prompt = standalone(digest.model, dialect, text, digest.max_tokens, like={})
+        try:
+            return await ask(self._runtime, self._endpoint, prompt, PURPOSE_DAILY_DIGEST, calls)
+        except Unavailable as error:
+            self._daily.report(calls)
+            raise Unavailable(f"no digest was written: {error}") from error
+
+    async def _last_refresh(self) -> sa.Row[Any] | None:
+        last = newest_versions.where(versions.c.inputs.is_not(None)).limit(1)
+        return await self._runtime.database.run(lambda sql: sql.execute(last).first())
+
+    def _next_after(self, last: sa.Row[Any] | None) -> float:
+        return self._schedule.next_after(last.created_at) if last else 0.0
