@@ -356,6 +356,8 @@ class WarmPrefix(_message.Message):
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     WORTH_PING_FIELD_NUMBER: _builtins.int
     RETURN_CHANCE_FIELD_NUMBER: _builtins.int
+    CONVERSATION_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A later turn's prefix with the same id replaces this one."""
     shared: _builtins.bool
@@ -370,6 +372,9 @@ class WarmPrefix(_message.Message):
     """A ping just before it expires is expected to pay. Never set without `keep_warm`."""
     return_chance: _builtins.float
     """The chance that the conversation goes on after the entry has expired."""
+    conversation: _builtins.str
+    """These two let ReviewPrefix find the entry again."""
+    identity: _builtins.int
     def __init__(
         self,
         *,
@@ -381,10 +386,12 @@ class WarmPrefix(_message.Message):
         expires_at: _builtins.float = ...,
         worth_ping: _builtins.bool = ...,
         return_chance: _builtins.float = ...,
+        conversation: _builtins.str = ...,
+        identity: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "expires_at", b"expires_at", "id", b"id", "return_chance", b"return_chance", "shared", b"shared", "tokens", b"tokens", "used_at", b"used_at", "worth_ping", b"worth_ping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "conversation", b"conversation", "expires_at", b"expires_at", "id", b"id", "identity", b"identity", "return_chance", b"return_chance", "shared", b"shared", "tokens", b"tokens", "used_at", b"used_at", "worth_ping", b"worth_ping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

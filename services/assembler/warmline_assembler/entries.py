@@ -1,0 +1,93 @@
+"""Our picture of the provider's cache.
+
+Where the provider's documentation is silent, this takes the cautious side: a hit renews only its own entry, and
+whatever is written on top of a five-minute hit lasts five minutes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from warmline.prompt import Prompt
+from warmline.v1.common_pb2 import TTL_1H, Usage
+from warmline_assembler.markers import Markers
+from warmline_assembler.records import Entry, id_of, ids_of
+from warmline_assembler.rules import Rules
+
+_MOST_ENTRIES = 8
+_HISTORY_SETTINGS = (
+    "tool_choice",
+    "thinking",
+    "output_config",
+    "reasoning",
+    "reasoning_effort",
+    "response_format",
+)
+
+
+class Prefixes:
+    """Each prefix of a laid-out prompt, by position: its size, and its identity in the provider's cache."""
+
+    def __init__(self, prompt: Prompt, upstream: str, token_ratio: float) -> None:
+        self.ids = ids_of(prompt.blocks)
+        self.head = len(prompt.tool_blocks) + len(prompt.system_blocks)
+        self.model = id_of(upstream, prompt.model)
+        self.settings = id_of(self.model, [prompt.fields.get(name) for name in _HISTORY_SETTINGS])
+        self._estimates = [0, *accumulate([block.tokens for block in prompt.blocks])]
+        self._token_ratio = token_ratio
+
+    def tokens(self, position: int) -> int:
+        return round(self._estimates[position] * self._token_ratio)
+
+    def identity(self, position: int) -> int:
+        return xxh3_64_intdigest(
+            self.ids[:position].tobytes(), self.settings if position > self.head else self.model
+        )
+
+    def warm(self, entries: Iterable[Entry], now: float) -> dict[int, Entry]:
+        """The live entries that this prompt starts with, by position."""
+        live = sorted(
+            (entry for entry in entries if entry.expires_at > now), key=lambda entry: entry.expires_at
+        )
+        return {entry.blocks: entry for entry in live if self.identity(entry.blocks) == entry.prefix}
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    hit: Entry | None  # Already renewed.
+    written: list[Entry]
+    usage: Usage
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.hit, *self.written] if self.hit else self.written
+
+
+def forecast(
+    prefixes: Prefixes, markers: Markers, warm: dict[int, Entry], rules: Rules, now: float
+) -> Forecast:
+    """What the provider will read and write for these markers."""
+    reach = rules.lookback if rules.marker_field else len(prefixes.ids)
+    reached = [position for position in warm if any(0 <= marker - position <= reach for marker in markers)]
+    hit = replace(warm[max(reached)], used_at=now) if reached else None
+    position = hit.blocks if hit else 0
+    usage, written = Usage(read_tokens=prefixes.tokens(position)), []
+    for marker, ttl in sorted(markers.items()):
+        if marker > position and (tokens := prefixes.tokens(marker)) >= rules.profile.min_tokens:
+            if ttl == TTL_1H:
+                usage.write_1h_tokens += tokens - prefixes.tokens(position)
+            elif rules.marker_field:
+                usage.write_5m_tokens += tokens - prefixes.tokens(position)
+            position, lasts = marker, min(ttl, hit.ttl) if hit else ttl
+            written.append(
+                Entry(prefixes.identity(marker), marker, tokens, now, now, rules.lifetime(lasts), lasts)
+            )
+    return Forecast(hit, written, usage)
+
+
+def with_entries(entries: Iterable[Entry], fresh: Iterable[Entry]) -> tuple[Entry, ...]:
+    latest = {entry.prefix: entry for entry in (*entries, *fresh)}
+    return tuple(sorted(latest.values(), key=lambda entry: entry.expires_at)[-_MOST_ENTRIES:])

@@ -1,0 +1,100 @@
+"""Drafts of the records that one request concerns. Nothing changes until they are kept."""
+
+from copy import copy
+from dataclasses import dataclass
+
+from warmline.storage.mirror import Shelf
+from warmline_assembler.recognition import (
+    History,
+    Kinship,
+    Match,
+    find_conversation,
+    find_habits,
+    habits_anchors,
+    prompt_identity,
+)
+from warmline_assembler.records import Conversation, Habits, id_of
+from warmline_assembler.turn import Turn
+
+_WHOLE_TENANT = "*"
+_RETENTION_SECONDS = 30 * 86_400
+
+
+@dataclass(frozen=True, slots=True)
+class Shelves:
+    conversations: Shelf[Conversation]
+    habits: Shelf[Habits]
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    conversation: Conversation
+    habits: Habits
+    tenant: Habits
+
+    def keep(self, shelves: Shelves, now: float) -> None:
+        until = now + _RETENTION_SECONDS
+        shelves.conversations.put(self.conversation.key, self.conversation, until)
+        shelves.habits.put(self.habits.key, self.habits, until)
+        shelves.habits.put(_WHOLE_TENANT, self.tenant, until)
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    """How a request follows from the one before it."""
+
+    history: History
+    match: Match
+    earlier: Conversation | None  # This conversation, as its previous request left it.
+    is_retry: bool  # That request got no answer, and this is the same again.
+
+    @property
+    def is_next_turn(self) -> bool:
+        return self.match.kinship == Kinship.NEXT_TURN
+
+
+def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
+    history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
+    match = find_conversation(shelves.conversations, history)
+    earlier = match.earlier if match.kinship >= Kinship.EDIT else None
+    habits = (earlier and shelves.habits.get(earlier.habits)) or _habits_of(turn, shelves)
+
+    key = f"{id_of(turn.tenant_pin, history.client_id, history.ids.tobytes()):016x}"
+    if earlier is None:
+        conversation = Conversation(
+            key, turn.named_session or key, history.client_id, first_length=len(history.ids)
+        )
+        conversation.system, conversation.churn, conversation.served_by = (
+            habits.system,
+            habits.churn,
+            habits.served_by,
+        )
+        conversation.entries = match.earlier.entries if match.earlier else ()
+    else:
+        conversation = copy(earlier)
+        if match.kinship == Kinship.EDIT:
+            conversation.key = key  # The other branch may go on too.
+    conversation.habits = habits.key
+    is_retry = (
+        earlier is not None and match.kinship == Kinship.REPEAT and (earlier.failed or turn.request.retry)
+    )
+    return Memory(conversation, copy(habits), _tenant_habits(shelves)), Past(
+        history, match, earlier, is_retry
+    )
+
+
+def recall_by_key(shelves: Shelves, conversation_key: str) -> Memory | None:
+    conversation = shelves.conversations.get(conversation_key)
+    if conversation is None or (habits := shelves.habits.get(conversation.habits)) is None:
+        return None
+    return Memory(copy(conversation), copy(habits), _tenant_habits(shelves))
+
+
+def _habits_of(turn: Turn, shelves: Shelves) -> Habits:
+    identity = prompt_identity(turn.prompt)
+    found = find_habits(shelves.habits, identity, lambda: turn.lines)
+    return found or Habits(f"{identity:016x}", habits_anchors(identity, turn.lines))
+
+
+def _tenant_habits(shelves: Shelves) -> Habits:
+    return copy(shelves.habits.get(_WHOLE_TENANT)) or Habits(_WHOLE_TENANT)

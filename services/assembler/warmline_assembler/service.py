@@ -1,0 +1,173 @@
+"""The assembler's RPCs: load what is remembered, let the planner decide, keep what it learned."""
+
+from functools import lru_cache
+
+import msgspec
+from google.protobuf.message import DecodeError
+from prometheus_client import Counter
+
+from warmline.auth import Caller
+from warmline.dialects import typed_request
+from warmline.errors import InvalidRequest
+from warmline.prompt import Prompt
+from warmline.runtime import Runtime
+from warmline.storage.mirror import Mirror, mirror_table
+from warmline.v1 import assembler_pb2 as pb
+from warmline.v1.common_pb2 import (
+    DIALECT_MESSAGES,
+    DIALECT_RESPONSES,
+    TTL_1H,
+    TTL_5M,
+    TTL_UNSPECIFIED,
+    ForgetRequest,
+    ForgetResponse,
+    Route,
+)
+from warmline_assembler import feedback
+from warmline_assembler.clients import session_named_by
+from warmline_assembler.costs import Tariff
+from warmline_assembler.head import with_texts
+from warmline_assembler.layout import Injected
+from warmline_assembler.memory import Memory, Past, Shelves, recall, recall_by_key
+from warmline_assembler.note_store import NoteStore
+from warmline_assembler.notes import take_tagged
+from warmline_assembler.planner import plan
+from warmline_assembler.recognition import Kinship, conversation_anchors
+from warmline_assembler.records import Conversation, Habits
+from warmline_assembler.rules import rules_for, tariff_for
+from warmline_assembler.turn import Turn
+from warmline_assembler.verdicts import judge
+
+_CONVERSATIONS = mirror_table("conversations")
+_HABITS = mirror_table("habits")
+_DAILY_TEXTS = mirror_table("injected_dailies")
+_DAILY_RETENTION_SECONDS = 60 * 86_400
+_FIXED_TTLS = {"auto": TTL_UNSPECIFIED, "5m": TTL_5M, "1h": TTL_1H}
+_LAYOUTS = Counter(
+    "warmline_assembler_layouts", "Layouts, by how they relate to an earlier request", ["kinship"]
+)
+_LAYOUTS_BY_KINSHIP = {kinship: _LAYOUTS.labels(kinship.name.lower()) for kinship in Kinship}
+_read_receipt = msgspec.msgpack.Decoder(feedback.Receipt).decode
+
+
+class Assembler:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._conversations = Mirror(
+            runtime, _CONVERSATIONS, Conversation, limit=15_000, anchors_of=conversation_anchors
+        )
+        self._habits = Mirror(runtime, _HABITS, Habits, limit=5_000, anchors_of=lambda habits: habits.anchors)
+        self._daily_texts = Mirror(runtime, _DAILY_TEXTS, str, limit=1_000)
+        self._notes = NoteStore(runtime)
+        self._tenant_pin = lru_cache(4096)(
+            lambda tenant: f"wl-{runtime.vault.digest('pin', tenant).hex()[:32]}"
+        )
+
+    async def assemble(self, request: pb.AssembleRequest, caller: Caller) -> pb.AssembleResponse:
+        turn, shelves = self._turn(request, caller), await self._shelves(caller)
+        memory, past = recall(shelves, turn)
+        planned = plan(turn, past, memory, await self._injected(turn, past, caller))
+        if not request.dry_run:
+            memory.keep(shelves, turn.now)
+            _LAYOUTS_BY_KINSHIP[past.match.kinship].inc()
+            if planned.daily:
+                await self._keep_daily(memory, planned.daily, caller)
+        return planned.response
+
+    async def observe(self, request: pb.ObserveRequest, caller: Caller) -> pb.ObserveResponse:
+        try:
+            receipt = _read_receipt(request.receipt)
+            route = Route.FromString(receipt.route)
+        except (msgspec.DecodeError, DecodeError):
+            raise InvalidRequest("receipt: not one that Assemble returned") from None
+        if receipt.notes is not None and request.thinking_signature:
+            await self._notes.save(caller.tenant, receipt.session, request.thinking_signature, receipt.notes)
+        response = (
+            judge(receipt.expectation, request.usage) if request.HasField("usage") else pb.ObserveResponse()
+        )
+        shelves, now = await self._shelves(caller), self._runtime.clock.now()
+        if memory := recall_by_key(shelves, receipt.conversation):
+            feedback.learn(memory, receipt, request)
+            memory.keep(shelves, now)
+            response.token_ratio = memory.habits.token_ratio
+            if request.HasField("usage"):
+                response.prefixes.extend(
+                    feedback.warm_prefixes(memory, receipt, self._tariff(route, receipt.model), now)
+                )
+        return response
+
+    async def review_prefix(self, request: pb.ReviewPrefixRequest, caller: Caller) -> pb.ReviewPrefixResponse:
+        shelves, now = await self._shelves(caller), self._runtime.clock.now()
+        if (memory := recall_by_key(shelves, request.prefix.conversation)) is None:
+            return pb.ReviewPrefixResponse()
+        prefix = feedback.reviewed(
+            memory, request.prefix, self._tariff(request.route, request.model), now, request.pinged_at
+        )
+        if request.pinged_at:
+            memory.keep(shelves, now)
+        return pb.ReviewPrefixResponse(prefix=prefix)
+
+    async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
+        tenant, session = caller.tenant, request.session
+        records = await self._notes.erase(tenant, session)
+        records += await self._conversations.erase(tenant, lambda each: session in ("", each.session))
+        if not session:
+            records += await self._habits.erase(tenant) + await self._daily_texts.erase(tenant)
+        return ForgetResponse(records=records)
+
+    def _turn(self, request: pb.AssembleRequest, caller: Caller) -> Turn:
+        settings, route, headers = self._runtime.settings, request.route, dict(request.headers)
+        prompt = _prompt_of(request)
+        remains, tagged = take_tagged(prompt.system) if settings.rearrange else ({}, [])
+        return Turn(
+            request=request,
+            headers=headers,
+            prompt=prompt.with_(system=with_texts(prompt.system, remains)) if tagged else prompt,
+            tagged=tagged,
+            typed=[*request.conversation.volatile, *request.volatile],
+            named_session=request.options.session or session_named_by(headers, prompt),
+            now=self._runtime.clock.now(),
+            rules=rules_for(route, prompt.model),
+            tariff=self._tariff(route, prompt.model),
+            tenant_pin=self._tenant_pin(caller.tenant),
+            classic=request.layout == pb.LAYOUT_CLASSIC if request.layout else settings.layout == "classic",
+            fixed_ttl=_FIXED_TTLS[settings.ttl],
+            may_rearrange=settings.rearrange,
+        )
+
+    def _tariff(self, route: Route, model: str) -> Tariff:
+        runtime = self._runtime
+        rates = runtime.prices.rates_or_typical(
+            route.known_model or model, route.upstream, runtime.clock.now()
+        )
+        return tariff_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
+
+    async def _shelves(self, caller: Caller) -> Shelves:
+        return Shelves(
+            await self._conversations.shelf(caller.tenant), await self._habits.shelf(caller.tenant)
+        )
+
+    async def _injected(self, turn: Turn, past: Past, caller: Caller) -> Injected:
+        earlier, notes, daily = past.earlier, {}, ""
+        if turn.signatures and (earlier is None or earlier.has_notes):
+            notes = await self._notes.load(caller.tenant, turn.signatures)
+        if earlier and earlier.daily:
+            daily = (await self._daily_texts.shelf(caller.tenant)).get(earlier.daily) or ""
+        return Injected(notes, daily)
+
+    async def _keep_daily(self, memory: Memory, text: str, caller: Caller) -> None:
+        shelf, now = await self._daily_texts.shelf(caller.tenant), self._runtime.clock.now()
+        held = shelf.held.get(memory.conversation.daily)
+        if held is None or held.expires_at < now + _DAILY_RETENTION_SECONDS / 2:
+            shelf.put(memory.conversation.daily, text, now + _DAILY_RETENTION_SECONDS)
+
+
+def _prompt_of(request: pb.AssembleRequest) -> Prompt:
+    dialect = request.route.dialect or DIALECT_MESSAGES
+    if dialect == DIALECT_RESPONSES:
+        raise InvalidRequest("route.dialect: Responses requests pass through without a layout")
+    if request.HasField("conversation"):
+        return Prompt.of(typed_request(request.conversation, dialect), dialect)
+    if not request.HasField("body"):
+        raise InvalidRequest("give a body or a conversation")
+    return Prompt.parse(request.body, dialect)
