@@ -16,6 +16,8 @@ from warmline.rpc import MESSAGE_LIMITS, add_service
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 
+pytest_plugins = ["tests.gateway"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -54,10 +54,10 @@ class Gate:
         gateway_key = next((key for key in keys if key.startswith(GATEWAY_KEY_PREFIX)), "")
         provider_key = next((key for key in keys if not key.startswith(GATEWAY_KEY_PREFIX)), "")
         if gateway_key:
-            return Caller(await self._tenant_of(gateway_key), provider_key, may_use_configured_keys=True)
+            return Caller(await self.tenant_of(gateway_key), provider_key, may_use_configured_keys=True)
         is_open = not self._settings.needs_keys
         if provider_key and (is_open or self._settings.allow_provider_keys):
-            return Caller(await self._tenant_of(provider_key), provider_key, may_use_configured_keys=is_open)
+            return Caller(await self.tenant_of(provider_key), provider_key, may_use_configured_keys=is_open)
         if not is_open:
             raise Unauthenticated("a gateway key is required; create one with `warmline keys create`")
         return Caller(LOCAL_TENANT, may_use_configured_keys=True, is_operator=await self._has_one_user())
@@ -103,7 +103,7 @@ class Gate:
         )
         await self._database.run(lambda connection: connection.execute(move))
 
-    async def _tenant_of(self, key: str) -> str:
+    async def tenant_of(self, key: str) -> str:
         digest = self._digest(key)
         checked_at, tenant = self._checked.get(digest, (-_RECHECK_SECONDS, ""))
         if time.monotonic() - checked_at < _RECHECK_SECONDS:

@@ -1,16 +1,29 @@
 """The one client that talks to providers."""
 
+import asyncio
+import socket
+import time
 from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
+from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
 from warmline.errors import TimedOut, Unavailable
+from warmline.settings import LOOPBACK_HOSTS, MAX_BODY_BYTES
 
-_TIMEOUTS = {"timeout": {"connect": 10.0, "read": 600.0}}
+_CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 4.0  # Under the five seconds after which many servers close an idle connection.
+_STALE_SECONDS = 1.0  # A connection that was already closed fails within a round trip.
+_RESET_SECONDS = 0.1
+_MAX_REPLY_BYTES = 2 * MAX_BODY_BYTES
+
 _parsed_url = lru_cache(maxsize=256)(httpx.URL)
+_sockets_used: ContextVar[list[socket.socket]] = ContextVar("sockets_used")
 
 
 class Reply:
@@ -19,20 +32,30 @@ class Reply:
     def __init__(self, response: httpx.Response) -> None:
         self.status = response.status_code
         self.headers = response.headers
+        self._response = response
         self._stream = cast(httpx.AsyncByteStream, response.stream)
+        self._body: bytes | None = None
 
     async def chunks(self) -> AsyncIterator[bytes]:
+        is_encoded = "content-encoding" in self.headers  # Some hosts compress unasked.
         try:
-            async for chunk in self._stream:
+            async for chunk in self._response.aiter_bytes() if is_encoded else self._stream:
                 yield chunk
-        except httpx.TransportError as error:
+        except (httpx.RequestError, aiohttp.ClientError) as error:
             raise _failure(error) from error
 
     async def read(self) -> bytes:
-        try:
-            return b"".join([chunk async for chunk in self.chunks()])
-        finally:
-            await self.close()
+        if self._body is None:
+            body = bytearray()
+            try:
+                async for chunk in self.chunks():
+                    body += chunk
+                    if len(body) > _MAX_REPLY_BYTES:
+                        raise Unavailable("the upstream's reply is larger than 64 MB")
+            finally:
+                await self.close()
+            self._body = bytes(body)
+        return self._body
 
     async def close(self) -> None:
         await self._stream.aclose()
@@ -42,25 +65,101 @@ class Provider:
     """Uses the transport directly: `httpx.AsyncClient` would share cookies between tenants."""
 
     def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self._transport = transport or AiohttpTransport(
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=4)
-        )
+        self._transport = transport or _Network()
 
     async def send(
-        self, url: str, headers: Mapping[str, str], body: bytes = b"", method: str = "POST"
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes = b"",
+        method: str = "POST",
+        timeout: float = 600,
     ) -> Reply:
-        """Redirects are not followed. Any HTTP status is a reply; only a failure to get one raises."""
-        request = httpx.Request(method, _parsed_url(url), headers=headers, content=body, extensions=_TIMEOUTS)
+        """Any HTTP status but a redirect is a reply. `timeout` is the longest silence, in seconds."""
+        request = httpx.Request(
+            method,
+            _parsed_url(url),
+            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
+            content=body,
+            extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": timeout}},
+        )
         try:
-            return Reply(await self._transport.handle_async_request(request))
-        except httpx.TransportError as error:
+            reply = Reply(await self._transport.handle_async_request(request))
+        except (httpx.TransportError, aiohttp.ClientError) as error:
             raise _failure(error) from error
+        if 300 <= reply.status < 400 and "location" in reply.headers:
+            await reply.close()  # Passing it on would have the client take its key there.
+            raise Unavailable(f"the upstream redirects ({reply.status}); configure its final address instead")
+        return reply
 
     async def close(self) -> None:
         await self._transport.aclose()
 
 
-def _failure(error: httpx.TransportError) -> Unavailable:
+class _Network(httpx.AsyncBaseTransport):
+    """Sends a request again only if the host cannot have read it, so that nothing is billed twice.
+
+    A host that closes a connection with our bytes unread resets it. One that has read them closes it cleanly.
+    """
+
+    def __init__(self) -> None:
+        self._by_proxy: dict[str | None, _Transport] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        proxy = _proxy_for(request.url.scheme, request.url.host)
+        if proxy not in self._by_proxy:
+            self._by_proxy[proxy] = _Transport(proxy=httpx.Proxy(proxy) if proxy else None)
+        for may_retry in (True, True, False):
+            used: list[socket.socket] = []
+            _sockets_used.set(used)
+            started = time.monotonic()
+            try:
+                return await self._by_proxy[proxy].handle_async_request(request)
+            except httpx.ConnectError:
+                is_prompt = time.monotonic() - started < _STALE_SECONDS
+                if not (may_retry and is_prompt and used and await _was_reset(used[-1])):
+                    raise
+            finally:
+                for each in used:
+                    each.close()
+        raise AssertionError("the last attempt returns or raises")
+
+    async def aclose(self) -> None:
+        for transport in self._by_proxy.values():
+            await transport.aclose()
+
+
+class _Transport(AiohttpTransport):
+    def get_client(self) -> aiohttp.ClientSession:
+        connector = _Connector(limit=0, keepalive_timeout=_IDLE_SECONDS)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        """Keeps a copy of the socket, because aiohttp closes its own before it reports a failure."""
+        connection = await super().connect(*arguments, **options)
+        if connection.transport and (original := connection.transport.get_extra_info("socket")):
+            _sockets_used.get().append(original.dup())
+        return connection
+
+
+async def _was_reset(connection: socket.socket) -> bool:
+    for wait in (0, _RESET_SECONDS):
+        await asyncio.sleep(wait)
+        try:
+            connection.getpeername()
+        except OSError:
+            return True
+    return False
+
+
+@lru_cache(maxsize=256)
+def _proxy_for(scheme: str, host: str) -> str | None:
+    return None if host in LOOPBACK_HOSTS or proxy_bypass(host) else getproxies().get(scheme)
+
+
+def _failure(error: Exception) -> Unavailable:
     if isinstance(error, httpx.TimeoutException):
         return TimedOut("the upstream did not answer in time")
     return Unavailable(f"the connection to the upstream failed: {error}")

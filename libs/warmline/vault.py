@@ -22,6 +22,7 @@ from warmline.storage.database import Database, metadata
 MASTER_KEY_FILE = "master.key"
 
 _NONCE_BYTES = 12
+_WRONG_MASTER = "master_key: this is not the key that the database was set up with"
 
 root_secrets = sa.Table(
     "root_secrets",
@@ -75,11 +76,49 @@ async def unlock(database: Database, master: str) -> Vault:
         return list(connection.scalars(sa.select(root_secrets.c.wrapped)))
 
     for wrapped in await database.run(load):
-        try:
-            return Vault(Vault(master.encode()).open("root", wrapped))
-        except InvalidTag:
-            continue
-    raise Misconfigured("master_key: this is not the key that the database was set up with")
+        if vault := _unwrapped(wrapped, master):
+            return vault
+    raise Misconfigured(_WRONG_MASTER)
+
+
+async def accept_master(database: Database, vault: Vault, master: str) -> None:
+    """From now on `master` unlocks the database too."""
+
+    def add(connection: sa.Connection) -> None:
+        last = connection.scalar(sa.select(sa.func.max(root_secrets.c.id))) or 0
+        connection.execute(root_secrets.insert().values(id=last + 1, wrapped=vault.wrapped_by(master)))
+
+    await database.run(add)
+
+
+async def retire_other_masters(database: Database, master: str) -> int:
+    """From now on only `master` unlocks the database. Returns how many others did."""
+
+    def retire(connection: sa.Connection) -> int:
+        rows = connection.execute(root_secrets.select()).all()
+        others = [row.id for row in rows if _unwrapped(row.wrapped, master) is None]
+        if len(others) == len(rows):
+            raise Misconfigured(_WRONG_MASTER)
+        return connection.execute(root_secrets.delete().where(root_secrets.c.id.in_(others))).rowcount
+
+    return await database.run(retire)
+
+
+async def rotate_master_file(database: Database, vault: Vault, folder: Path) -> None:
+    """The key in the file unlocks the database at every step, so a crash loses nothing."""
+    master, draft = secrets.token_hex(32), folder / f"{MASTER_KEY_FILE}.new"
+    await accept_master(database, vault, master)
+    draft.unlink(missing_ok=True)
+    _create_once(draft, master)
+    draft.replace(folder / MASTER_KEY_FILE)
+    await retire_other_masters(database, master)
+
+
+def _unwrapped(wrapped: bytes, master: str) -> Vault | None:
+    try:
+        return Vault(Vault(master.encode()).open("root", wrapped))
+    except InvalidTag:
+        return None
 
 
 def _create_once(path: Path, text: str) -> None:

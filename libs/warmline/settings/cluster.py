@@ -1,4 +1,8 @@
-"""`[cluster]`: where the other services are, when each runs on its own."""
+"""`[cluster]`: where the other services are, when each runs on its own, and how a process stops."""
+
+from typing import Self
+
+from pydantic import FilePath, NonNegativeFloat, PositiveFloat, model_validator
 
 from warmline.settings.base import Section
 
@@ -8,3 +12,19 @@ class ClusterSettings(Section):
     summarizer: str = "127.0.0.1:8793"
     stats: str = "127.0.0.1:8794"
     answers: str = "127.0.0.1:8795"
+    deadline_seconds: PositiveFloat = 2.0  # For a call to one of them, on a request's path.
+
+    tls_ca: FilePath | None = (
+        None  # The router trusts it; a service asks its callers for a certificate by it.
+    )
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+
+    drain_seconds: NonNegativeFloat = 0.0  # After SIGTERM: unready but listening, until balancers notice.
+    grace_seconds: NonNegativeFloat = 600.0  # Then: how long open calls may take to finish.
+
+    @model_validator(mode="after")
+    def _has_a_whole_certificate(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("tls_cert and tls_key go together")
+        return self

@@ -30,3 +30,9 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.Double, nullable=False),
     )
     create_mirror_table("host_health")
+    op.create_table(
+        "daily_spending",
+        sa.Column("tenant", sa.String, primary_key=True),
+        sa.Column("day", sa.Integer, primary_key=True),
+        sa.Column("usd", sa.Double, nullable=False),
+    )

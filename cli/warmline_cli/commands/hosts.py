@@ -1,0 +1,44 @@
+"""`warmline hosts`."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from warmline_cli.options import run_with_runtime, storage_options
+
+if TYPE_CHECKING:
+    from warmline.runtime import Runtime
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["list", "clear"], case_sensitive=False), default="list")
+@click.option("--upstream", help="Only this upstream, by the name that the list shows.")
+@click.option("--tenant", help="Only this tenant.")
+@storage_options
+def hosts(action: str, upstream: str | None, tenant: str | None, **flags: Any) -> None:
+    """List what upstreams were seen to refuse, or clear it so that they are tried again."""
+
+    async def work(runtime: "Runtime") -> None:
+        from warmline_router.host_health import Finding, HostHealth
+
+        def is_chosen(finding: Finding) -> bool:
+            return upstream in (None, finding.upstream)
+
+        health = HostHealth(runtime)
+        found = [
+            each for each in await health.everything() if tenant in (None, each[0]) and is_chosen(each[1])
+        ]
+        for owner, finding in found:
+            until = f"{datetime.fromtimestamp(finding.until, UTC):%Y-%m-%d %H:%M} UTC"
+            click.echo(f"{finding.upstream}  {finding.model!r}  {finding.reason}  until {until}  for {owner}")
+        if action == "clear":
+            cleared = [await health.findings.erase(owner, is_chosen) for owner in {each[0] for each in found}]
+            click.echo(f"Cleared {sum(cleared)}.")
+        elif not found:
+            click.echo("No upstream is downgraded.")
+
+    run_with_runtime(flags, work)
+
+
+COMMANDS = [hosts]

@@ -1,0 +1,33 @@
+"""`warmline serve`, and a command for each service."""
+
+from typing import Any
+
+import click
+
+from warmline_cli.options import gateway_options, settings_from
+
+
+def _server(role: str, help: str, name: str | None = None) -> click.Command:
+    @click.command(name or role, help=help)
+    @gateway_options
+    @click.option("--host", help="Address to listen on. Off loopback, calls need a key. [default: 127.0.0.1]")
+    @click.option("--http-port", type=int, help="0 picks a free one. [default: 8787 for the gateway]")
+    @click.option("--grpc-port", type=int, help="0 picks a free one. [default: 8788 for the gateway]")
+    def command(**flags: Any) -> None:
+        settings = settings_from(**flags)
+
+        from warmline_cli.process import run
+
+        run(settings, role)
+
+    return command
+
+
+COMMANDS = [
+    _server("serve", "Run the gateway, with every service in one process."),
+    _server("router", "Run the router alone: the front door."),
+    _server("assembler", "Run the assembler alone: it lays requests out."),
+    _server("summarizer", "Run the summarizer alone: summaries and the daily text."),
+    _server("stats", "Run the stats service alone: it stores usage.", name="stats-service"),
+    _server("answers", "Run the answers service alone: stored answers."),
+]

@@ -1,0 +1,143 @@
+"""Puts services on sockets, and takes them off again without failing a request."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmline.asgi import App, Probes
+from warmline.errors import Misconfigured
+from warmline.rpc import MESSAGE_LIMITS, add_service
+from warmline.runtime import Runtime
+from warmline.settings import Settings
+from warmline_cli.wiring import ROUTER, SERVICES, build_router, build_split_router
+
+log = logging.getLogger(__name__)
+
+ALL_IN_ONE = "serve"
+
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
+_SERVER_OPTIONS = [*MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]  # Or a second gateway would share the port.
+_REBALANCING = [("grpc.max_connection_age_ms", 60_000)]  # Routers reconnect, and so find new replicas.
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    grpc_address: str
+    services: Mapping[str, object]
+
+
+@asynccontextmanager
+async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Running]:
+    """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open calls finish."""
+    settings, probes, front = runtime.settings, Probes(), SERVICES.get(role, ROUTER)
+    app, services = _build(runtime, role, probes)
+    listener = _listen(settings.host, front.http_port if settings.http_port is None else settings.http_port)
+    with listener:
+        rpc, health_service = await _grpc_server(runtime, services, is_internal=front is not ROUTER)
+        port = front.grpc_port if settings.grpc_port is None else settings.grpc_port
+        grpc_port = _bind(rpc, settings, port, is_internal=front is not ROUTER)
+        await rpc.start()
+        web = _WebServer(app, settings)
+        answering = asyncio.create_task(web.serve([listener]))
+        try:
+            host = _in_url(listener.getsockname()[0])
+            yield Running(f"http://{host}:{listener.getsockname()[1]}", f"{host}:{grpc_port}", services)
+        finally:
+            probes.ready = False
+            await health_service.enter_graceful_shutdown()
+            await asyncio.sleep(settings.cluster.drain_seconds)
+            web.should_exit = True
+            await asyncio.gather(answering, rpc.stop(settings.cluster.grace_seconds))
+
+
+def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
+    if role not in (ALL_IN_ONE, ROUTER.name):
+        return probes, {role: SERVICES[role].build(runtime)}
+    from warmline_router.http_app import HttpApp  # Other services' processes load none of the router.
+
+    router = build_router(runtime) if role == ALL_IN_ONE else build_split_router(runtime)
+    return HttpApp(router, probes), {ROUTER.name: router, **(router.services if role == ALL_IN_ONE else {})}
+
+
+async def _grpc_server(
+    runtime: Runtime, services: Mapping[str, object], *, is_internal: bool
+) -> tuple[grpc.aio.Server, "health.aio.HealthServicer"]:
+    server = grpc.aio.server(options=_SERVER_OPTIONS + (_REBALANCING if is_internal else []))
+    health_service, names = health.aio.HealthServicer(), [health.SERVICE_NAME, reflection.SERVICE_NAME]
+    for name, service in services.items():
+        descriptor = SERVICES[name].descriptor
+        add_service(server, descriptor, service, runtime.gate)
+        await health_service.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
+        names.append(descriptor.full_name)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection(names, server)
+    return server, health_service
+
+
+def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal: bool) -> int:
+    cluster, address = settings.cluster, f"{_in_url(settings.host)}:{port}"
+    if is_internal and cluster.tls_ca and not cluster.tls_cert:
+        raise Misconfigured(
+            "cluster.tls_cert: a service needs a certificate of its own to use cluster.tls_ca"
+        )
+    try:
+        if not (is_internal and cluster.tls_key and cluster.tls_cert):
+            return server.add_insecure_port(address)
+        identity = (cluster.tls_key.read_bytes(), cluster.tls_cert.read_bytes())
+        callers = cluster.tls_ca.read_bytes() if cluster.tls_ca else None
+        return server.add_secure_port(
+            address, grpc.ssl_server_credentials([identity], callers, bool(callers))
+        )
+    except RuntimeError:
+        raise Misconfigured(
+            f"grpc_port: cannot listen on {address}; choose another with --grpc-port"
+        ) from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise Misconfigured(f"http_port: cannot listen on {host}:{port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+class _WebServer(uvicorn.Server):
+    def __init__(self, app: App, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=round(settings.cluster.grace_seconds),
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They belong to the process, which has gRPC to stop as well.

@@ -1,0 +1,80 @@
+"""Puts the services together: all in one process, or each on its own with gRPC between them."""
+
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from warmline.runtime import Runtime
+
+if TYPE_CHECKING:
+    from warmline_router.service import Router
+
+
+@dataclass(frozen=True)
+class Service:
+    """Its code is imported only in a process that runs it."""
+
+    name: str
+    http_port: int
+    grpc_port: int
+
+    @property
+    def descriptor(self) -> ServiceDescriptor:
+        stubs = import_module(f"warmline.v1.{self.name}_pb2")
+        descriptor: ServiceDescriptor = stubs.DESCRIPTOR.services_by_name[f"{self.name.title()}Service"]
+        return descriptor
+
+    def build(self, *arguments: object) -> Any:
+        return getattr(import_module(f"warmline_{self.name}.service"), self.name.title())(*arguments)
+
+
+ROUTER = Service("router", 8787, 8788)
+BEHIND_THE_ROUTER = (
+    Service("assembler", 9792, 8792),
+    Service("summarizer", 9793, 8793),
+    Service("stats", 9794, 8794),
+    Service("answers", 9795, 8795),
+)
+SERVICES = {service.name: service for service in (ROUTER, *BEHIND_THE_ROUTER)}
+
+_CHANNEL_OPTIONS = [
+    ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+def build_router(runtime: Runtime) -> "Router":
+    """The whole gateway, without sockets. The other services are in its `services`."""
+    router: Router = ROUTER.build(runtime, {each.name: each.build(runtime) for each in BEHIND_THE_ROUTER})
+    return router
+
+
+def build_split_router(runtime: Runtime) -> "Router":
+    """A router that finds the other services at the addresses in `[cluster]`."""
+    router: Router = ROUTER.build(runtime, {each.name: _connect(runtime, each) for each in BEHIND_THE_ROUTER})
+    return router
+
+
+def _connect(runtime: Runtime, service: Service) -> object:
+    import grpc  # Slow to import, and the commands that only use `build_router` need none of it.
+
+    from warmline.rpc import MESSAGE_LIMITS, Remote
+
+    cluster = runtime.settings.cluster
+    address, options = getattr(cluster, service.name), [*MESSAGE_LIMITS, *_CHANNEL_OPTIONS]
+    if cluster.tls_ca or cluster.tls_cert:
+        pems = (
+            path.read_bytes() if path else None
+            for path in (cluster.tls_ca, cluster.tls_key, cluster.tls_cert)
+        )
+        channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+    runtime.closing.push_async_callback(channel.close, None)
+    return Remote(service.descriptor, channel, runtime.gate)

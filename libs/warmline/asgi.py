@@ -1,0 +1,49 @@
+"""The little of ASGI that Warmline needs, and the endpoints that every process has."""
+
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+
+_TEXT = {"content-type": "text/plain"}
+
+
+def headers_of(scope: Message) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode(), raw_value.decode(errors="replace")
+        headers[name] = f"{headers[name]},{value}" if name in headers else value
+    return headers
+
+
+async def start(send: Send, status: int, headers: Mapping[str, str]) -> None:
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": status, "headers": raw})
+
+
+async def respond(send: Send, status: int, headers: Mapping[str, str], body: bytes) -> None:
+    await start(send, status, {**headers, "content-length": str(len(body))})
+    await send({"type": "http.response.body", "body": body})
+
+
+class Probes:
+    """`/healthz`, `/readyz` and `/metrics`."""
+
+    def __init__(self) -> None:
+        self.ready = True
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        match scope["path"].rstrip("/"):
+            case "/metrics":
+                await respond(send, 200, {"content-type": CONTENT_TYPE_LATEST}, generate_latest())
+            case "/readyz" if not self.ready:
+                await respond(send, 503, _TEXT, b"stopping\n")
+            case "/healthz" | "/readyz":
+                await respond(send, 200, _TEXT, b"ok\n")
+            case _:
+                await respond(send, 404, _TEXT, b"not found\n")

@@ -1,0 +1,57 @@
+"""What to try next when an upstream refuses a request. Every path ends at the client's own request."""
+
+import re
+from dataclasses import dataclass, replace
+
+from warmline.v1.assembler_pb2 import (
+    UNBIND_DROP_BLOCK,
+    UNBIND_STRIP,
+    UNBIND_UNSPECIFIED,
+    AssembleResponse,
+    Unbind,
+)
+from warmline.v1.common_pb2 import EDIT_ADDED_DAILY, EDIT_REPLAYED_INJECTIONS, TTL_1H, TTL_5M, TTL_NONE, Ttl
+
+REFUSALS = (400, 422)
+
+_LOWER = {TTL_1H: TTL_5M, TTL_5M: TTL_NONE}
+_ADDS_TEXT = {EDIT_ADDED_DAILY, EDIT_REPLAYED_INJECTIONS}
+_BOUND = re.compile(rb"bound to a different conversation|invalid .?signature.? in .?thinking", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    rb"(prompt|input) is too long|too large|context.(length|window|size|limit)|too many tokens", re.IGNORECASE
+)
+_ABOUT_THE_ACCOUNT = re.compile(
+    rb"api.?key|authenticat|unauthori[sz]ed|rate.?limit|usage limit|quota|credit balance", re.IGNORECASE
+)
+_ERROR_BYTES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    max_ttl: Ttl.ValueType = TTL_1H
+    unbind: Unbind.ValueType = UNBIND_UNSPECIFIED
+    own: bool = False  # The client's own request, translated if need be.
+
+    def __str__(self) -> str:
+        if self.unbind:
+            return "dropping bound thinking"
+        if self.own:
+            return "sending the client's own request"
+        return "leaving markers out" if self.max_ttl == TTL_NONE else "marking for 5m"
+
+
+def next_step(step: Step, layout: AssembleResponse | None, is_edited: bool, error: bytes) -> Step | None:
+    """`None` means that the error is the client's. Relays often hide the reason, so none is required."""
+    error = error[:_ERROR_BYTES]
+    own = replace(step, own=True, unbind=UNBIND_UNSPECIFIED) if is_edited and not step.own else None
+    if _BOUND.search(error) and not step.unbind:
+        return replace(step, unbind=UNBIND_DROP_BLOCK)
+    if _TOO_LONG.search(error):
+        return own if layout and _ADDS_TEXT.intersection(layout.edits) else None
+    if _ABOUT_THE_ACCOUNT.search(error):
+        return None
+    if step.unbind == UNBIND_DROP_BLOCK:
+        return replace(step, unbind=UNBIND_STRIP)
+    if layout and not _BOUND.search(error) and (lower := _LOWER.get(min(layout.added_ttl, step.max_ttl))):
+        return replace(step, max_ttl=lower)
+    return own

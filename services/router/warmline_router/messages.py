@@ -1,0 +1,49 @@
+"""What goes into the pipeline and what comes out, whether the client speaks HTTP or gRPC."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from warmline.auth import Caller
+from warmline.errors import InvalidRequest
+from warmline.v1.common_pb2 import Dialect, Options, Usage
+
+_SWITCHES = dict.fromkeys(("on", "true", "yes", "1"), True) | dict.fromkeys(
+    ("off", "false", "no", "0"), False
+)
+
+
+@dataclass(slots=True, repr=False)
+class Request:
+    caller: Caller
+    dialect: Dialect.ValueType
+    headers: Mapping[str, str]  # With lower-case names.
+    body: bytes
+    options: Options
+    query: str = ""
+    volatile: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class Response:
+    status: int
+    headers: dict[str, str]
+    body: bytes | None  # None: the body follows, in chunks.
+    usage: Usage | None = None  # Of a stream: set once it has ended.
+
+
+def options_from(headers: Mapping[str, str]) -> Options:
+    return Options(
+        session=headers.get("x-warmline-session", ""),
+        bypass=bool(_switch(headers, "x-warmline-bypass")),
+        compaction=_switch(headers, "x-warmline-compaction"),
+        answers=headers.get("x-warmline-answers", "").strip().lower(),
+        version=headers.get("x-warmline-version", ""),
+    )
+
+
+def _switch(headers: Mapping[str, str], name: str) -> bool | None:
+    if not (value := headers.get(name, "").strip().lower()):
+        return None
+    if value not in _SWITCHES:
+        raise InvalidRequest(f"{name}: `on` or `off` is required")
+    return _SWITCHES[value]

@@ -1,0 +1,12 @@
+"""What the router counts."""
+
+from prometheus_client import Counter, Gauge
+
+REQUESTS = Counter("warmline_router_requests", "Requests, by the upstream's status (0: none)", ["status"])
+DEGRADED = Counter(
+    "warmline_router_degraded", "Calls to another service that we went on without", ["service"]
+)
+HEALED = Counter("warmline_router_healed", "Refused requests that then succeeded, by what it took", ["step"])
+OVERFLOW = Counter("warmline_router_overflow", "Items dropped because their queue was full", ["queue"])
+PINGS = Counter("warmline_router_pings", "Keep-warm pings", ["result"])
+HELD_BYTES = Gauge("warmline_router_held_bytes", "Requests that wait for a ping or an idle summary")

@@ -1,0 +1,151 @@
+"""A request's whole path, for HTTP and gRPC alike.
+
+read ─▶ BP2 and BP3 ─▶ lay out ─▶ send ─▶ relay ─▶ observe, record, plan pings and summaries
+                          ▲         │
+                          └ refused ┘
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+
+from warmline import dialects
+from warmline.errors import Unavailable
+from warmline.hosts import Hosts
+from warmline.provider import Reply
+from warmline.runtime import Runtime
+from warmline.v1.assembler_pb2 import ObserveResponse
+from warmline_router import accounting, healing, outgoing
+from warmline_router.fan_out import FanOut
+from warmline_router.host_health import HostHealth
+from warmline_router.messages import Request, Response
+from warmline_router.metrics import HEALED, REQUESTS
+from warmline_router.outbox import Outbox
+from warmline_router.peers import Peers
+from warmline_router.pools import pick
+from warmline_router.turn import Turn, read
+from warmline_router.upkeep import Upkeep
+
+
+class Pipeline:
+    def __init__(self, runtime: Runtime, peers: Peers) -> None:
+        self._runtime, self._settings, self._peers = runtime, runtime.settings, peers
+        self._provider = runtime.provider
+        self._fan_out = FanOut(runtime.settings.router.fan_out_seconds)
+        self.hosts = Hosts(runtime.settings)
+        self.health = HostHealth(runtime)
+        self.outbox = Outbox(runtime, peers.stats)
+        self.upkeep = Upkeep(runtime, peers, self.outbox)
+
+    async def answer(self, request: Request) -> AsyncGenerator[Response | bytes, None]:
+        """Yields a `Response`, then its chunks if it is a stream. Closing this cancels the call."""
+        turn = await self.begin(request)
+        try:
+            reply = await self._send_until_accepted(turn)
+            if not _is_stream(turn, reply):
+                yield await self._whole(turn, reply)
+                return
+            reader = dialects.open_stream(
+                turn.route.dialect, request.dialect, client_wants_usage=turn.client_wants_usage
+            )
+            turn.outcome = outcome = reader.outcome
+            try:
+                yield (response := outgoing.response(turn, reply, None))
+                async for chunk in reply.chunks():
+                    if not turn.first_byte_seconds:
+                        turn.first_byte_seconds = time.monotonic() - turn.arrived
+                    chunk = reader.feed(chunk)
+                    if outcome.complete:
+                        await self._before_last_bytes(turn)
+                    if chunk:
+                        yield chunk
+                ending = reader.finish()
+            except Unavailable as error:  # Too late to retry, or to change the status.
+                ending = b"" if outcome.complete else dialects.error_event(request.dialect, str(error))
+            finally:
+                await reply.close()
+            response.usage = outcome.usage
+            await self._before_last_bytes(turn)
+            if ending:
+                yield ending
+        finally:
+            self._conclude_once(turn)
+
+    async def begin(self, request: Request, *, dry_run: bool = False) -> Turn:
+        turn = read(request, self.hosts, self._runtime.clock.now(), observe=self._settings.observe)
+        turn.step = await self.health.first_step(turn)
+        if turn.prompt and not turn.untouched and not turn.step.own:
+            question = outgoing.context_request(turn, turn.prompt, dry_run)
+            context = await self._peers.summarizer.ask(
+                "get_context", question, request.caller, size=len(request.body)
+            )
+            turn.context = context or turn.context
+        return turn
+
+    async def lay_out(self, turn: Turn, *, dry_run: bool = False) -> None:
+        """Decides what is sent, and where. Without the assembler, that is the request as it came."""
+        if turn.prompt and not turn.step.own:
+            question, size = outgoing.assemble_request(turn, turn.prompt, dry_run), len(turn.request.body)
+            turn.layout = await self._peers.assembler.ask(
+                "assemble", question, turn.request.caller, size=size
+            )
+        turn.target = pick(turn.pool, turn.tenant, turn.session)
+        turn.sent, turn.sent_headers = outgoing.upstream_call(turn)
+
+    async def _send_until_accepted(self, turn: Turn) -> Reply:
+        while True:
+            await self.lay_out(turn)
+            async with self._fan_out.in_order(turn):
+                url, timeout = outgoing.upstream_url(turn), self._settings.router.upstream_timeout_seconds
+                reply = await self._provider.send(url, turn.sent_headers, turn.sent, timeout=timeout)
+            turn.status = reply.status
+            if reply.status not in healing.REFUSALS or turn.untouched:
+                return reply
+            step = healing.next_step(turn.step, turn.sent_layout, turn.is_edited, await reply.read())
+            if step is None:
+                return reply
+            turn.step, turn.refusals, turn.status = step, turn.refusals + 1, 0
+
+    async def _whole(self, turn: Turn, reply: Reply) -> Response:
+        body = await reply.read()
+        turn.first_byte_seconds = time.monotonic() - turn.arrived
+        if reply.status < 300:
+            body, turn.outcome = dialects.read_reply(body, turn.route.dialect, turn.request.dialect)
+        elif turn.is_translated:
+            body = dialects.translate_error(body, reply.status)
+        await self._before_last_bytes(turn)
+        return outgoing.response(turn, reply, body)
+
+    async def _before_last_bytes(self, turn: Turn) -> None:
+        """The client may send its next turn at once, and that may depend on this one's signature."""
+        if turn.layout and turn.layout.needs_signature:
+            await asyncio.shield(self._conclude_once(turn))
+
+    def _conclude_once(self, turn: Turn) -> "asyncio.Task[None]":
+        turn.concluding = turn.concluding or self._runtime.spawn(self._conclude(turn))
+        return turn.concluding
+
+    async def _conclude(self, turn: Turn) -> None:
+        """Runs for every turn: answered, failed or cancelled."""
+        observed = None
+        if turn.layout:
+            observation = accounting.observation(turn, turn.layout)
+            observed = await self._peers.assembler.ask("observe", observation, turn.request.caller)
+        observed = observed or ObserveResponse()
+        record = accounting.usage_record(turn, observed)
+        self.outbox.add(record)
+        accounting.log_line(turn, record)
+        REQUESTS.labels(turn.status).inc()
+        if turn.status == 200 and not turn.untouched:
+            if turn.refusals:
+                HEALED.labels(turn.step).inc()
+            if turn.sent_layout:
+                self.upkeep.follow(turn, turn.sent_layout, observed)
+            await self.health.learn(turn, observed.verdict)
+
+
+def _is_stream(turn: Turn, reply: Reply) -> bool:
+    kind = reply.headers.get("content-type", "")  # Some relays label their streams as plain text.
+    return reply.status == 200 and (
+        "event-stream" in kind or (bool(turn.document.get("stream")) and "json" not in kind)
+    )
