@@ -18,7 +18,7 @@ from warmline_summarizer.job import Job
 from warmline_summarizer.lease import leased
 from warmline_summarizer.model import Endpoint
 from warmline_summarizer.planning import Conversation, Limits, plan_for
-from warmline_summarizer.store import DAY, Bound, Pause, Store, Summary, bound_to, of_session
+from warmline_summarizer.store import DAY, Bound, Pause, Store, Summary, Superseded, bound_to, of_session
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +100,8 @@ class Compressor:
             raise Declined("it is not expected to pay")
         try:
             summary = await job.run(plan, session, voided.rewrites + 1 if voided else 0)
+        except Superseded:
+            return CompressResponse(reason="its user changed the summary in the meantime", calls=job.calls)
         except Unavailable as error:
             await self._back_off(tenant, session, pause, error)
             return CompressResponse(reason=str(error), calls=job.calls)

@@ -45,8 +45,7 @@ class Editor:
         correction = msgspec.structs.replace(
             newest, id=secrets.token_hex(8), text=text, corrected=True, created_at=self._clock.now()
         )
-        if (stored := await self._store.add(caller.tenant, correction, newest)) is None:
-            raise NotFound("the summary was changed in the meantime")
+        stored = await self._store.add(caller.tenant, correction, newest)
         return pb.CorrectSummaryResponse(summary=_described(stored))
 
     async def undo_summary(self, request: pb.UndoSummaryRequest, caller: Caller) -> pb.UndoSummaryResponse:
@@ -64,6 +63,14 @@ class Editor:
         shelf = await self._store.shelf(caller.tenant)
         ids = {summary.id for summary in of_session(shelf, request.session)} if request.session else None
         return ForgetResponse(records=await self._store.erase(caller.tenant, ids))
+
+    async def callers(self, session: str = "") -> list[Caller]:
+        """For the command line: one for each tenant that has summaries, of this session if one is named."""
+        return [
+            Caller(tenant)
+            for tenant in await self._store.tenants()
+            if not session or of_session(await self._store.shelf(tenant), session)
+        ]
 
     async def _versions(self, session: str, caller: Caller) -> list[Summary]:
         if not (versions := of_session(await self._store.shelf(caller.tenant), session)):

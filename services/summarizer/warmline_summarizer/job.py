@@ -155,9 +155,7 @@ class Job:
         anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs})
         now = self._runtime.clock.now()
         summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
-        if (stored := await self._store.add(self._tenant, summary, self._previous)) is None:
-            raise Unavailable("the summary that it folds in was changed in the meantime")
-        return stored
+        return await self._store.add(self._tenant, summary, self._previous)
 
 
 def _break_before(text: bytes, limit: int) -> int:

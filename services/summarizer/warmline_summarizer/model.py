@@ -15,6 +15,8 @@ from warmline.summary_policy import says_too_long
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, DIALECT_UNSPECIFIED, Purpose, Route
 from warmline.v1.summarizer_pb2 import ModelCall
 
+# With the turn's idempotency key, the provider would hand back that turn's reply as the summary.
+_ONE_CALL_HEADERS = frozenset({"idempotency-key", "accept", "content-length", "content-encoding", "host"})
 _UNUSABLE = {
     "length": "the reply was cut off",
     "refusal": "the model refused",
@@ -34,20 +36,17 @@ class Endpoint:
     @staticmethod
     def named_by(caller: Caller, route: Route, headers: Mapping[str, str], hosts: Hosts) -> "Endpoint":
         """The router may name any address. Other callers only an upstream, whose key goes nowhere else."""
+        given = {
+            name.lower(): value for name, value in headers.items() if name.lower() not in _ONE_CALL_HEADERS
+        }
         if caller.is_service:
-            return Endpoint(route, {"content-type": "application/json", **headers})
+            return Endpoint(route, {"content-type": "application/json"} | given)
+        dialect = route.dialect or DIALECT_MESSAGES
         for host in hosts.reachable(caller.provider_key):
-            if host.url(ENDPOINTS[route.dialect or DIALECT_MESSAGES]) in (
-                route.url,
-                route.url.partition("?")[0],
-            ):
-                if any(name.lower() in CREDENTIAL_HEADERS for name in headers):
-                    key = ""
-                else:
-                    key = caller.provider_key or (host.key if caller.may_use_configured_keys else "")
-                usual = target_for(host, "", route.dialect or DIALECT_MESSAGES).headers(key)
-                given = {name.lower(): value for name, value in headers.items() if name.lower() != "host"}
-                return Endpoint(route, usual | given)
+            if host.url(ENDPOINTS[dialect]) in (route.url, route.url.partition("?")[0]):
+                key = caller.provider_key or (host.key if caller.may_use_configured_keys else "")
+                has_key = not given.keys().isdisjoint(CREDENTIAL_HEADERS)
+                return Endpoint(route, target_for(host, "", dialect).headers("" if has_key else key) | given)
         raise Forbidden("route.url: not the address of a configured upstream")
 
     @staticmethod

@@ -1,10 +1,13 @@
 """Summaries at rest: encrypted in SQL, read from memory, and found by the content of a history."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
+import sqlalchemy as sa
 
+from warmline.errors import NotFound
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
 from warmline.storage.mirror import Mirror, Shelf, mirror_table
@@ -14,6 +17,10 @@ DAY = 86_400
 
 _VERSIONS_KEPT = 4
 _summaries, _pauses = mirror_table("summaries"), mirror_table("summary_pauses")
+
+
+class Superseded(NotFound):
+    pass
 
 
 class Summary(msgspec.Struct, frozen=True, gc=False):
@@ -56,6 +63,10 @@ class Store:
     async def shelf(self, tenant: str) -> Shelf[Summary]:
         return await self._summaries.shelf(tenant)
 
+    async def tenants(self) -> Sequence[str]:
+        having = sa.select(_summaries.c.tenant).where(_summaries.c.sealed.is_not(None)).distinct()
+        return await self._runtime.database.run(lambda sql: sql.scalars(having).all())
+
     def renew(self, shelf: Shelf[Summary], summary: Summary) -> None:
         """Put off the expiry of a summary and its fallbacks, with at most one write a day."""
         if summary.expires_at < self._runtime.clock.now() + self._lifetime - DAY:
@@ -63,13 +74,13 @@ class Store:
                 self._put(shelf, earlier)
             self._put(shelf, summary)
 
-    async def add(self, tenant: str, summary: Summary, after: Summary | None) -> Summary | None:
+    async def add(self, tenant: str, summary: Summary, after: Summary | None) -> Summary:
         """Store the successor of `after`, unless that has been erased or corrected in the meantime."""
         shelf = await self.shelf(tenant)
         if after is not None:
             corrections = (each for _, each in shelf.items() if each.corrected)
             if not shelf.get(after.id) or any(each.earlier[0] == after.id for each in corrections):
-                return None
+                raise Superseded("the summary was changed in the meantime")
             earlier = [after.id, *after.earlier]
             summary = msgspec.structs.replace(summary, earlier=earlier[: _VERSIONS_KEPT - 1])
             for key in earlier[_VERSIONS_KEPT - 1 :]:

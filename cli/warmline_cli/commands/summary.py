@@ -1,0 +1,128 @@
+"""`warmline summary`: read, correct, undo and delete summaries."""
+
+from datetime import UTC, datetime
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from warmline_cli.options import run_with_runtime, storage_options
+
+if TYPE_CHECKING:
+    from warmline.runtime import Runtime
+
+_session = click.argument("session")
+_tenant = click.option("--tenant", help="Needed only if several tenants have a session of that name.")
+
+
+@click.group()
+def summary() -> None:
+    """Read, correct, undo and delete summaries (BP3).
+
+    SESSION is a session's name, or the id of one of its summaries.
+    """
+
+
+@summary.command("list")
+@click.option("--tenant", help="Only this tenant's.")
+@storage_options
+def list_(tenant: str | None, **flags: Any) -> None:
+    """List each session's newest summary."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from warmline.v1.summarizer_pb2 import ListSummariesRequest
+    from warmline_summarizer.editor import Editor
+
+    headings = ("Tenant", "Session", "Messages", "Written (UTC)")
+    table = Table(
+        Column("Summary", no_wrap=True), *(Column(each, overflow="fold") for each in headings), box=None
+    )
+
+    async def fill(runtime: "Runtime") -> None:
+        editor = Editor(runtime)
+        for caller in await editor.callers():
+            if tenant in (None, caller.tenant):
+                for each in (await editor.list_summaries(ListSummariesRequest(), caller)).summaries:
+                    written = f"{datetime.fromtimestamp(each.created_at, UTC):%Y-%m-%d %H:%M}"
+                    table.add_row(
+                        each.id, caller.tenant, _inert(each.session), str(each.replaced_messages), written
+                    )
+
+    run_with_runtime(flags, fill)
+    Console(markup=False, emoji=False).print(table if table.rows else "There are no summaries.")
+
+
+@summary.command()
+@_session
+@_tenant
+@storage_options
+def show(session: str, tenant: str | None, **flags: Any) -> None:
+    """Print a session's summary."""
+    from warmline.v1.summarizer_pb2 import GetSummaryRequest
+
+    click.echo(_inert(_call("get_summary", GetSummaryRequest(session=session), tenant, flags).summary.text))
+
+
+@summary.command()
+@_session
+@click.argument("file", type=click.File(encoding="utf-8"))
+@_tenant
+@storage_options
+def correct(session: str, file: IO[str], tenant: str | None, **flags: Any) -> None:
+    """Replace a session's summary with the text of FILE, or of standard input for `-`."""
+    from warmline.v1.summarizer_pb2 import CorrectSummaryRequest
+
+    try:
+        request = CorrectSummaryRequest(session=session, text=file.read())
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{file.name} is not UTF-8; save it in that encoding") from None
+    click.echo(
+        f"Corrected; summary {_call('correct_summary', request, tenant, flags).summary.id} serves now."
+    )
+
+
+@summary.command()
+@_session
+@_tenant
+@storage_options
+def undo(session: str, tenant: str | None, **flags: Any) -> None:
+    """Go back to the summary before, or to the full history."""
+    from warmline.v1.summarizer_pb2 import UndoSummaryRequest
+
+    earlier = _call("undo_summary", UndoSummaryRequest(session=session), tenant, flags).summary.id
+    click.echo(f"Undone; {f'summary {earlier}' if earlier else 'the full history'} serves now.")
+
+
+@summary.command()
+@_session
+@_tenant
+@storage_options
+def delete(session: str, tenant: str | None, **flags: Any) -> None:
+    """Erase every summary of a session."""
+    from warmline.v1.summarizer_pb2 import DeleteSummaryRequest
+
+    erased = _call("delete_summary", DeleteSummaryRequest(session=session), tenant, flags).records
+    click.echo(f"Summaries erased: {erased}.")
+
+
+def _call(method: str, request: Any, tenant: str | None, flags: dict[str, Any]) -> Any:
+    from warmline_summarizer.editor import Editor
+
+    async def call(runtime: "Runtime") -> Any:
+        editor = Editor(runtime)
+        match [each for each in await editor.callers(request.session) if tenant in (None, each.tenant)]:
+            case [caller]:
+                return await getattr(editor, method)(request, caller)
+            case []:
+                raise click.ClickException("that session has no summary; see `warmline summary list`")
+        raise click.ClickException("several tenants have a session of that name; choose one with --tenant")
+
+    return run_with_runtime(flags, call)
+
+
+def _inert(text: str) -> str:
+    """A client or a model wrote this, so it must not drive the terminal."""
+    return text.translate({code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))})
+
+
+COMMANDS = [summary]
