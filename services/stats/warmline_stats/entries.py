@@ -79,7 +79,11 @@ def _check(record: UsageRecord) -> None:
     if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
         raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
     amounts = [
-        *((field.name, value) for field, value in record.usage.ListFields() + record.would_be.ListFields()),
+        *(
+            (field.name, value)
+            for usage in (record.usage, record.would_be)
+            for field, value in usage.ListFields()
+        ),
         ("blocks.tokens", min((block.tokens for block in record.blocks), default=0)),
         ("missed_tokens", record.missed_tokens),
         ("tokens_saved_by_summary", record.tokens_saved_by_summary),

@@ -98,13 +98,13 @@ class Reader:
         usable = [
             tier for tier in tiers.tiers_for({*keys, *self.selection.among}) if not step_ms % tier.span_ms
         ]
-        parts = defaultdict(list)
+        parts: dict[Key, list[Sequence[float]]] = defaultdict(list)
         for piece in tiers.cover(
             self.selection.since_ms, self.selection.until_ms, usable, self.minutes_from_ms
         ):
             table = piece.tier.table
             groups = [tiers.start_of(table, step_ms)] if step_ms else [table.c[key] for key in keys]
-            sums = [sa.literal_column(f"sum({name})") for name in measures]
+            sums = [sa.literal_column(f"sum({name})", sa.Float) for name in measures]
             query = sa.select(*groups, *sums).where(*self._matching(piece)).group_by(*groups)
             for row in self.connection.execute(query):
                 parts[row[: len(groups)]].append(row[len(groups) :])

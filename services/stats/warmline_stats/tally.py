@@ -44,11 +44,17 @@ class Tally(NamedTuple):
         return self._unless_all(self.unknown_saving, usd)
 
     def _unless_all(self, unknown: float, usd: float) -> float | None:
-        return None if not usd and unknown and unknown >= self.calls - self.failed else round(usd, 10)
+        usd = _rounded(usd)
+        return None if not usd and unknown and unknown >= self.calls - self.failed else usd
 
 
 def added_up(tallies: Iterable[Iterable[float]]) -> Tally:
     return Tally(*map(sum, zip(*tallies, strict=True)))
+
+
+def _rounded(usd: float) -> float:
+    """Drops the dust that adding and subtracting leaves, and the sign of a zero."""
+    return round(usd, 10) or 0.0
 
 
 def ratio(part: float, whole: float) -> float | None:
@@ -64,7 +70,7 @@ def totals_of(tally: Tally) -> Totals:
         added_usd=tally.if_saving_known(tally.added_usd),
         request_hit_rate=ratio(tally.hits, tally.measured),
         token_hit_rate=ratio(tally.hit_tokens, tally.measured_tokens),
-        saving_rate=ratio(tally.saved_usd, round(tally.uncached_usd, 10)),
+        saving_rate=ratio(_rounded(tally.saved_usd), _rounded(tally.uncached_usd)),
         hit_first_token_seconds=ratio(tally.hit_seconds, tally.timed_hits),
         miss_first_token_seconds=ratio(tally.miss_seconds, tally.timed_misses),
         hits=int(tally.hits),
@@ -78,7 +84,7 @@ def totals_of(tally: Tally) -> Totals:
         missed_tokens=int(tally.missed_tokens),
         lost_usd=tally.if_saving_known(tally.lost_usd),
         estimated_summary_saving_usd=tally.if_saving_known(tally.summary_saved_usd),
-        estimated_would_add_usd=round(tally.would_add_usd, 10) if tally.observed else None,
+        estimated_would_add_usd=_rounded(tally.would_add_usd) if tally.observed else None,
         unknown_cost_calls=int(tally.unknown_cost),
         unknown_saving_calls=int(tally.unknown_saving),
         estimated_calls=int(tally.estimated),

@@ -161,6 +161,8 @@ def outcome(record: pb.UsageRecord) -> Outcome:
         return Outcome(_PURPOSES.get(record.purpose, "gateway call"), "quiet")
     if record.layer in STORED_LAYERS:
         return Outcome(LAYERS[record.layer].lower(), "good")
+    if record.HasField("would_be"):
+        return Outcome("observed", "quiet")
     if record.verdict == common.VERDICT_HIT or (not record.verdict and record.usage.read_tokens):
         return Outcome("hit", "good")
     if not record.verdict or record.verdict not in VERDICTS:

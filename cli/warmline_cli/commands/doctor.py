@@ -1,0 +1,29 @@
+"""`warmline doctor`."""
+
+import os
+from typing import Any
+
+import click
+
+from warmline_cli.options import gateway_options, run_with_runtime
+
+
+@click.command()
+@gateway_options
+@click.option("--model", help="The model to probe with. [default: the upstream's first, or a Claude model]")
+@click.option(
+    "--key-env", metavar="NAME", help="The environment variable with a key for upstreams that have none."
+)
+@click.option("--yes", "-y", is_flag=True, help="Probe without asking. It costs a few cents.")
+def doctor(model: str | None, key_env: str | None, yes: bool, **flags: Any) -> None:
+    """Check the configuration, and probe what each upstream's cache really does."""
+    from warmline_cli.doctor.visit import examine
+
+    key = os.environ.get(key_env, "").strip() if key_env else ""
+    if key_env and not key:
+        raise click.UsageError("--key-env: the environment variable that it names is not set")
+    if not run_with_runtime(flags, lambda runtime: examine(runtime, model, key, yes)):
+        raise SystemExit(1)
+
+
+COMMANDS = [doctor]

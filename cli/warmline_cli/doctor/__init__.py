@@ -1,0 +1,1 @@
+"""`warmline doctor`: checks the configuration, and finds out what an upstream's cache really does."""

@@ -1,0 +1,107 @@
+"""Which modes to try, what a probe's evidence means, and the settings that follow from it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
+
+from warmline.hosts import MODES, Host, Target, target_for
+from warmline.prices import prompt_tokens, written_tokens
+from warmline.v1 import common_pb2 as pb
+from warmline_cli.doctor.findings import Finding
+from warmline_cli.doctor.probe import REPEATS, Evidence
+
+_MODE_NAMES = {number: name for name, number in MODES.items()}
+_USUAL_MODELS = {
+    None: "claude-sonnet-4-6",
+    "anthropic-bp": "claude-sonnet-4-6",
+    "or-blocks": "anthropic/claude-sonnet-4.6",
+}
+
+
+def usual_model(host: Host) -> str | None:
+    named = (name for name in (*host.settings.models, *host.settings.aliases) if not set(name) & set("*?["))
+    return next(named, None if host.settings.models else _USUAL_MODELS.get(host.mode))
+
+
+def mode_of(target: Target) -> str:
+    return _MODE_NAMES[target.route.mode]
+
+
+def targets_to_try(host: Host, model: str) -> list[Target]:
+    """The mode in force comes first. Only a Claude model on a relay may need another."""
+    usual = target_for(host, model, pb.DIALECT_UNSPECIFIED)
+    targets = {mode_of(usual): usual}
+    if usual.is_claude and usual.is_relay:
+        for mode in MODES:
+            other = Host(host.settings.model_copy(update={"mode": mode}))
+            targets.setdefault(mode, target_for(other, model, pb.DIALECT_CHAT))
+    return list(targets.values())
+
+
+def best(tried: Sequence[Evidence]) -> Evidence | None:
+    answered = [evidence for evidence in tried if not evidence.error]
+    return max(answered, key=lambda evidence: evidence.hits, default=None)
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.error:
+        yield Finding("fault", "answers", f"no, {evidence.error}")
+    elif evidence.refuses_markers:
+        yield Finding("fault", "takes markers", "no, it refuses them")
+    elif not any(usage.cache_reported for usage in (evidence.first, *evidence.repeats)):
+        yield Finding("fault", "really reads", "unknown, since it reports no cache figures: check its bill")
+    elif evidence.marked and not (evidence.hits or _writes(evidence)):
+        yield Finding("fault", "takes markers", "no, it ignores them: nothing was written or read")
+    else:
+        yield Finding("ok", "takes markers", "yes" if evidence.marked else "none are sent in this mode")
+        yield from _lifetime(evidence)
+        yield from _reading(evidence)
+
+
+def _writes(evidence: Evidence) -> bool:
+    return any(map(written_tokens, (evidence.first, *evidence.repeats)))
+
+
+def _is_shortened(hour: pb.Usage | None) -> bool:
+    return hour is not None and hour.ttl_reported and not hour.write_1h_tokens
+
+
+def _lifetime(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.refuses_hour:
+        yield Finding("note", "takes 1h", "no, it refuses it")
+    elif _is_shortened(evidence.hour):
+        yield Finding("note", "takes 1h", "no, it silently shortens it to 5m")
+    elif evidence.hour and evidence.hour.write_1h_tokens:
+        yield Finding("ok", "takes 1h", "yes")
+    elif evidence.hour:
+        yield Finding("note", "takes 1h", "accepted, but its usage does not say which lifetime was bought")
+
+
+def _reading(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.hits:
+        cause = "it wrote on every turn and never read" if _writes(evidence) else "nothing was read"
+        yield Finding("fault", "really reads", f"no, {cause}")
+        return
+    most = max(evidence.repeats, key=lambda usage: usage.read_tokens)
+    yield Finding("ok", "really reads", f"yes, {most.read_tokens} of {prompt_tokens(most)} tokens")
+    repeats = f"{evidence.hits} of {REPEATS} repeats hit"
+    if evidence.hits == REPEATS:
+        yield Finding("ok", "stays pinned", f"yes, {repeats}")
+    else:
+        yield Finding("fault", "stays pinned", f"no, only {repeats}: ask its operator for sticky routing")
+
+
+def settings_for(host: Host, evidence: Evidence) -> str:
+    """An `[[upstreams]]` entry. An address's query may hold a key, so it is not printed."""
+    address = urlsplit(host.settings.url)
+    url = json.dumps(address._replace(query="").geturl(), ensure_ascii=False)
+    lines = [
+        "[[upstreams]]",
+        f"url = {url}{'  # and its query' if address.query else ''}",
+        f'mode = "{mode_of(evidence.target)}"',
+    ]
+    if evidence.refuses_markers or (evidence.marked and _writes(evidence) and not evidence.hits):
+        lines.append('max_ttl = "none"')
+    elif evidence.refuses_hour or _is_shortened(evidence.hour):
+        lines.append('max_ttl = "5m"')
+    return "\n".join(lines)

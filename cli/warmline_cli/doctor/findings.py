@@ -1,0 +1,9 @@
+"""One line of the doctor's report."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "fault"]
+    subject: str
+    text: str

@@ -1,0 +1,138 @@
+"""Sends made-up prompts to one upstream in one mode, and notes what its usage figures show."""
+
+import asyncio
+import random
+import secrets
+from dataclasses import dataclass, field
+
+from warmline import dialects
+from warmline.errors import Unavailable
+from warmline.hosts import Target
+from warmline.jsonio import Json, dumps
+from warmline.profiles import ModelProfile, profile_for
+from warmline.provider import Provider
+from warmline.v1 import common_pb2 as pb
+
+REPEATS = 4  # A relay that rotates over its backends misses on at least one of these.
+MOST_CALLS = REPEATS + 2
+OUTPUT_TOKENS = 16
+
+_WORDS = ("river", "stone", "light", "house", "green", "water", "table", "north", "paper", "music")
+_HIGHEST_MINIMUM = 4096
+_BACKGROUND_WRITE_SECONDS = 2.0
+_REFUSED = (400, 422)
+_NOT_SERVED = (*_REFUSED, 404, 405, 501)
+
+
+@dataclass(slots=True)
+class Evidence:
+    target: Target
+    marked: bool  # Whether this mode sends markers for this model.
+    error: str = ""  # Why the upstream does not answer in this mode.
+    refuses_markers: bool = False
+    refuses_hour: bool = False
+    first: pb.Usage = field(default_factory=pb.Usage)
+    repeats: list[pb.Usage] = field(default_factory=list)
+    hour: pb.Usage | None = None
+
+    @property
+    def hits(self) -> int:
+        """A relay may cache a short preamble of its own, which says nothing about our prefix."""
+        return sum(
+            usage.read_tokens > usage.plain_tokens + usage.write_5m_tokens + usage.write_1h_tokens
+            for usage in self.repeats
+        )
+
+
+class _NotServed(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Probe:
+    def __init__(self, provider: Provider, target: Target, model: str, key: str) -> None:
+        self.target, self.model, self._provider, self._key = target, model, provider, key
+        self._profile: ModelProfile = profile_for(target.route.known_model or model)
+        self._pin = target.route.pin or f"warmline-doctor-{secrets.token_hex(8)}"
+        self._marks = target.route.mode != pb.MODE_OAI_PASSTHROUGH and (
+            target.is_claude or self._profile.takes_markers
+        )
+        is_alias = target.is_claude and self._profile.family != "claude"
+        self._words = (_HIGHEST_MINIMUM if is_alias else self._profile.min_tokens) * 5 // 4
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one prompt."""
+        return self._words * 8 // 5
+
+    async def run(self) -> Evidence:
+        """Raises `Unavailable` on a failure that another mode would meet too, such as a wrong key."""
+        evidence = Evidence(self.target, self._marks)
+        try:
+            await self._gather(evidence)
+        except _NotServed as refusal:
+            evidence.error = str(refusal)
+        return evidence
+
+    async def _gather(self, evidence: Evidence) -> None:
+        prefix = self._new_prefix()
+        marker = {"type": "ephemeral"} if self._marks else None
+        first = await (self._ask_unless_refused if marker else self._ask)(prefix, marker)
+        if first is None:
+            evidence.first, evidence.refuses_markers = await self._ask(prefix, None), True
+            return
+        evidence.first = first
+        if not (marker or self.target.is_claude):
+            await asyncio.sleep(_BACKGROUND_WRITE_SECONDS)
+        evidence.repeats = [await self._ask(prefix, marker) for _ in range(REPEATS)]
+        if marker and evidence.hits and (self.target.is_claude or self._profile.longest_lifetime >= 3600):
+            evidence.hour = await self._ask_unless_refused(self._new_prefix(), marker | {"ttl": "1h"})
+            evidence.refuses_hour = evidence.hour is None
+
+    def _new_prefix(self) -> str:
+        return f"Cache test {secrets.token_hex(8)}. Ignore these words: " + " ".join(
+            random.choices(_WORDS, k=self._words)
+        )
+
+    async def _ask_unless_refused(self, prefix: str, marker: Json | None) -> pb.Usage | None:
+        try:
+            return await self._ask(prefix, marker)
+        except _NotServed as refusal:
+            if refusal.status in _REFUSED:
+                return None
+            raise
+
+    async def _ask(self, prefix: str, marker: Json | None) -> pb.Usage:
+        route = self.target.route
+        reply = await self._provider.send(
+            route.url, self.target.headers(self._key), dumps(self._body(prefix, marker))
+        )
+        body = await reply.read()
+        if reply.status == 200:
+            outcome = dialects.read_reply(body, route.dialect, route.dialect)[1]
+            if outcome.complete:
+                return outcome.usage
+        said = body.decode(errors="replace")
+        said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:200]
+        message = f"the upstream answered {reply.status}: {said}"
+        raise (
+            _NotServed(reply.status, message) if reply.status in (200, *_NOT_SERVED) else Unavailable(message)
+        )
+
+    def _body(self, prefix: str, marker: Json | None) -> Json:
+        route = self.target.route
+        system = [{"type": "text", "text": prefix, "cache_control": marker}] if marker else prefix
+        question = {"role": "user", "content": "Reply with OK."}
+        if route.dialect == pb.DIALECT_MESSAGES:
+            body: Json = {"max_tokens": OUTPUT_TOKENS, "system": system, "messages": [question]}
+        else:
+            limit = "max_completion_tokens" if self._profile.family == "openai" else "max_tokens"
+            body = {limit: OUTPUT_TOKENS, "messages": [{"role": "system", "content": system}, question]}
+        if route.mode == pb.MODE_ANTHROPIC_BP:
+            body["metadata"] = {"user_id": self._pin}
+        elif route.mode == pb.MODE_OR_BLOCKS:
+            body["session_id"] = self._pin
+        elif route.openai_cache_fields:
+            body["prompt_cache_key"] = self._pin
+        return {"model": self.model, **body}

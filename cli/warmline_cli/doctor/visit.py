@@ -1,0 +1,100 @@
+"""The doctor's conversation with the user. Nothing is sent before its cost has been shown and accepted."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import click
+
+from warmline.errors import Unavailable
+from warmline.hosts import Host, Hosts
+from warmline.runtime import Runtime
+from warmline.v1.common_pb2 import DIALECT_UNSPECIFIED, Usage
+from warmline_cli.doctor import configuration, diagnosis
+from warmline_cli.doctor.findings import Finding
+from warmline_cli.doctor.probe import MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
+from warmline_stats.wording import dollars, printable
+
+_COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
+
+
+async def examine(runtime: Runtime, model: str | None, key: str, agreed: bool) -> bool:
+    """Says whether all is well."""
+    hosts = Hosts(runtime.settings)
+    click.secho("Configuration", bold=True)
+    results = [_show([finding async for finding in configuration.check(runtime, hosts)])]
+    if not (hosts.configured or key):
+        click.echo("\nTo probe an upstream, add --upstream URL, or --key-env NAME for one of those two.")
+        return all(results)
+    serving = (
+        [target.host for target in hosts.pool(model, DIALECT_UNSPECIFIED, key)]
+        if model
+        else hosts.reachable(key)
+    )
+    if key and not model and len({host.settings.url for host in serving if not host.key}) > 1:
+        raise click.UsageError(
+            "--key-env: that key may suit only one upstream; choose with --upstream or --model"
+        )
+    for host in serving:
+        if chosen := model or diagnosis.usual_model(host):
+            results.append(await _examine_upstream(runtime, host, chosen, host.key or key, agreed))
+        else:
+            click.echo(f"\nTo probe {host.name}, name one of its models with --model.")
+    return all(results)
+
+
+async def _examine_upstream(runtime: Runtime, host: Host, model: str, key: str, agreed: bool) -> bool:
+    targets = diagnosis.targets_to_try(host, model)
+    click.secho(f"\n{printable(model)} on {host.name}", bold=True)
+    click.echo(_cost(runtime, [Probe(runtime.provider, target, model, "") for target in targets]))
+    if not (agreed or _confirmed()):
+        click.echo("Nothing was sent. Pass --yes to probe without being asked.")
+        return True
+    if not key and not agreed and sys.stdin.isatty():
+        key = click.prompt(f"Key for {host.name}", default="", show_default=False, hide_input=True).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise click.UsageError("a key is one line of ASCII")
+    tried: list[Evidence] = []
+    for target in targets:
+        click.echo(f"In {diagnosis.mode_of(target)}:")
+        try:
+            tried.append(await Probe(runtime.provider, target, model, key).run())
+        except Unavailable as error:
+            hint = "" if key else ". No key was sent: name its environment variable with --key-env"
+            return _show([Finding("fault", "answers", f"no, {error}{hint}")])
+        healthy = _show(diagnosis.findings(tried[-1]))
+        if tried[-1].hits:
+            break
+    if evidence := diagnosis.best(tried):
+        click.echo(f"\nSettings for warmline.toml:\n\n{diagnosis.settings_for(host, evidence)}")
+    else:
+        click.echo(
+            "\nNo mode got an answer. Check the address, and name a model that it serves with --model."
+        )
+    return healthy
+
+
+def _cost(runtime: Runtime, probes: Sequence[Probe]) -> str:
+    """The worst case: every mode is tried, and every call is a write at the dearest price."""
+    calls, tokens, route = MOST_CALLS * len(probes), probes[0].most_tokens, probes[0].target.route
+    plan = f"The probe sends at most {calls} requests of about {tokens:,} made-up tokens."
+    rates = runtime.prices.rates(route.known_model or probes[0].model, route.upstream, runtime.clock.now())
+    if rates is None:
+        return f"{plan} This model's price is unknown; add it under [prices]."
+    worst = rates.cost(Usage(write_1h_tokens=tokens, output_tokens=OUTPUT_TOKENS)) * calls
+    return f"{plan} That costs at most about {dollars(worst)}."
+
+
+def _confirmed() -> bool:
+    try:
+        return click.confirm("Send them?")
+    except click.Abort:
+        click.echo()
+        return False
+
+
+def _show(findings: Iterable[Finding]) -> bool:
+    healthy = True
+    for level, subject, text in findings:
+        click.echo(f"  {click.style(f'{level:5}', fg=_COLOURS[level])}  {subject:13}  {printable(text)}")
+        healthy &= level != "fault"
+    return healthy

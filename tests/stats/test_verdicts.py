@@ -1,0 +1,155 @@
+"""Each verdict, provoked through a real gateway and the simulated provider."""
+
+import pytest
+from pytest import approx
+
+from tests.stats.chats import Chat
+from tests.support import START, prose
+from warmline.clock import VirtualClock
+from warmline.v1.common_pb2 import Verdict
+from warmline.verdicts import VERDICTS
+from warmline_cli.simulator import Quirks, SimulatedProvider
+from warmline_cli.simulator.app import flat_price
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def start_chat(start_gateway):
+    async def start(provider=None, settings=None, **chat):
+        clock = VirtualClock(START)
+        simulated = SimulatedProvider(clock.now, **provider or {})
+        return Chat(await start_gateway(simulated, clock=clock, **settings or {}), **chat)
+
+    return start
+
+
+def bill(chat):
+    return sum(flat_price("", usage) for usage in chat.gateway.provider.usages)
+
+
+def test_every_verdict_has_a_label_and_a_remedy():
+    assert all(all(VERDICTS[verdict]) for verdict in Verdict.values())
+
+
+async def test_a_chat_builds_then_hits_and_its_cost_is_the_providers_bill(start_chat):
+    chat = await start_chat()
+    await chat.say()
+    assert (await chat.latest())["verdict"] == "building"
+    assert (await chat.stats())["totals"]["saved_usd"] < 0
+    await chat.talk(2)
+    assert (await chat.latest())["verdict"] == "hit"
+    totals = (await chat.stats())["totals"]
+    assert totals["cost_usd"] == approx(bill(chat))
+    assert totals["added_usd"] == totals["saved_usd"] > 0
+
+
+async def test_a_long_pause_is_expired_and_its_cost_is_shown(start_chat):
+    chat = await (await start_chat(settings={"ttl": "5m"})).talk(2)
+    await chat.pause(900)
+    await chat.say()
+    latest = await chat.latest()
+    assert (latest["verdict"], latest["detail"]) == ("expired", "idle for 15 min")
+    assert latest["lost_usd"] == approx(6900 * 3.45e-6, rel=0.1)
+
+
+async def test_a_short_prompt_is_under_the_minimum(start_chat):
+    chat = await (await start_chat(tokens=100)).talk(1)
+    assert (await chat.latest())["verdict"] == "under_minimum"
+
+
+@pytest.mark.parametrize("part", ["tools", "system", "history", "settings"])
+async def test_a_changed_prefix_names_what_changed(start_chat, part):
+    chat = await start_chat(tokens=1500)
+    chat.headers["x-warmline-session"] = "one"
+    chat.fields["tools"] = [{"name": "look", "description": "Looks.", "input_schema": {"type": "object"}}]
+    await chat.talk(4)
+    match part:
+        case "tools":
+            chat.fields["tools"][0]["description"] = "Looks closely."
+        case "system":
+            chat.system = prose(1500, "another")
+        case "history":
+            chat.messages[1]["content"] = "Edited."
+        case "settings":
+            chat.fields["tool_choice"] = {"type": "any"}
+    await chat.talk(1)
+    latest = await chat.latest()
+    assert latest["verdict"] == "prefix_changed"
+    assert part in latest["detail"]
+    assert latest["lost_usd"] > 0
+
+
+async def test_dropping_the_oldest_messages_is_window_sliding(start_chat):
+    chat = await (await start_chat(tokens=1500)).talk(5)
+    for _ in range(3):
+        del chat.messages[:2]
+        await chat.talk(1)
+    assert (await chat.latest())["verdict"] == "window_sliding"
+
+
+@pytest.mark.parametrize(
+    ("quirk", "verdict"),
+    [
+        ("ignore_markers", "markers_ignored"),
+        ("refuse_markers", "host_downgraded"),
+        ("hide_cache_usage", "usage_not_reported"),
+    ],
+)
+async def test_a_relays_quirk_is_named_and_no_saving_is_claimed(start_chat, quirk, verdict):
+    chat = await (await start_chat({"quirks": Quirks(**{quirk: True})})).talk(2)
+    assert (await chat.latest())["verdict"] == verdict
+    assert (await chat.stats())["totals"]["saved_usd"] == (None if quirk == "hide_cache_usage" else 0)
+
+
+async def test_a_relay_that_rotates_its_backends_is_routing_drift(start_chat):
+    chat = await start_chat({"backends": 4}, model="gpt-5.6", path=CHAT)
+    await chat.talk(2)
+    assert (await chat.latest())["verdict"] == "routing_drift"
+    assert (await chat.stats())["totals"]["saved_usd"] < 0
+
+
+async def test_new_opening_messages_change_openrouters_hash(start_chat):
+    chat = await start_chat(
+        {"flavour": "openrouter"}, {"mode": "or-blocks"}, model="anthropic/claude-sonnet-4.6", path=CHAT
+    )
+    chat.headers["x-warmline-session"] = "one"
+    await chat.talk(2)
+    chat.system = prose(6000, "another")
+    await chat.talk(1)
+    assert (await chat.latest())["verdict"] == "openrouter_hash_changed"
+    assert (await chat.stats())["totals"]["cost_usd"] == approx(bill(chat))
+
+
+async def test_prompts_that_never_come_back_are_not_worth_writing(start_chat):
+    first = await start_chat()
+    for seed in range(25):
+        await Chat(first.gateway, tokens=1500, seed=seed).say()
+        await first.pause(4000)
+    assert (await first.latest())["verdict"] == "not_worth_writing"
+
+
+async def test_a_provider_that_caches_by_itself_is_not_credited_to_warmline(start_chat):
+    chat = await (await start_chat({"flavour": "openai"}, model="gpt-4o", path=CHAT)).talk(3)
+    totals = (await chat.stats())["totals"]
+    assert totals["saved_usd"] > 0
+    assert totals["added_usd"] == 0
+
+
+async def test_a_client_that_caches_well_is_not_credited_to_warmline(start_chat):
+    chat = await start_chat()
+    chat.fields["cache_control"] = {"type": "ephemeral"}
+    totals = (await (await chat.talk(3)).stats())["totals"]
+    assert totals["saved_usd"] > 0
+    assert totals["added_usd"] == 0
+
+
+async def test_observing_changes_nothing_and_estimates_what_would_have_been_saved(start_chat, tmp_path):
+    observed = await (await start_chat(settings={"observe": True})).talk(6)
+    managed = await (await start_chat(settings={"data_dir": tmp_path / "managed"})).talk(6)
+    assert not any(b"cache_control" in request.raw for request in observed.gateway.provider.received)
+    totals = (await observed.stats())["totals"]
+    assert (totals["saved_usd"], totals["added_usd"]) == (0, 0)
+    assert totals["estimated_would_add_usd"] == approx(bill(observed) - bill(managed), rel=0.05)
+    page = (await observed.gateway.http.get("/cache-stats")).text
+    assert "estimate" in page.partition("Warmline would add")[2].partition("</div>")[0]
