@@ -50,15 +50,17 @@ class Client:
         body = json.dumps(asking(body) if isinstance(body, str) else body).encode()
         return await self.call("Lookup", pb.LookupRequest(body=body, **fields))
 
-    async def store(self, miss, reply):
+    async def store(self, miss, reply, session=""):
         reply = json.dumps(saying(reply) if isinstance(reply, str) else reply).encode()
-        return (await self.call("Store", pb.StoreRequest(ticket=miss.ticket, reply=reply))).refusal
+        return (
+            await self.call("Store", pb.StoreRequest(ticket=miss.ticket, reply=reply, session=session))
+        ).refusal
 
     async def release(self, miss):
         await self.call("Release", pb.ReleaseRequest(ticket=miss.ticket))
 
-    async def teach(self, body, reply, **fields):
-        assert await self.store(await self.lookup(body, refresh=True, **fields), reply) == ""
+    async def teach(self, body, reply, session="", **fields):
+        assert await self.store(await self.lookup(body, refresh=True, **fields), reply, session) == ""
 
     async def peek(self, body, **fields):
         """Look up without staying the leader."""

@@ -108,8 +108,10 @@ async def test_without_a_model_exact_matches_still_hit(start_replica, tmp_path, 
 async def test_nothing_that_was_said_is_readable_in_storage_or_logs(start_replica, tmp_path, caplog):
     caplog.set_level("DEBUG")
     client = await (await start_replica()).using("sk-planted-key").with_model_loaded()
-    labels = {"version": "planted-version", "tags": ["planted-tag"], "session": "planted-session"}
-    await client.teach("Where is my planted question?", "A planted answer.", profile="faq", **labels)
+    labels = {"version": "planted-version", "tags": ["planted-tag"]}
+    await client.teach(
+        "Where is my planted question?", "A planted answer.", "planted-session", profile="faq", **labels
+    )
     assert await client.answer("where is my planted question", profile="faq", **labels) == "A planted answer."
 
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("warmline.db*"))

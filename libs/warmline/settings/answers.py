@@ -10,6 +10,7 @@ from warmline.settings.base import Section
 Profile = Literal["exact", "faq", "code", "creative"]
 PROFILES: tuple[Profile, ...] = ("exact", "faq", "code", "creative")
 SEMANTIC_PROFILES = ("faq", "code")
+MOST_TAGS = 16
 
 
 def profile_named(name: str) -> Profile:

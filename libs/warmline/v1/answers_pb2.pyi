@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class LookupRequest(_message.Message):
-    """A request that may have been answered before. All but `session` and `refresh` is part of the key."""
+    """A request that may have been answered before. All but `refresh` is part of the key."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -32,7 +32,6 @@ class LookupRequest(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
-    SESSION_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """The client's JSON, in Messages or Chat."""
@@ -43,8 +42,6 @@ class LookupRequest(_message.Message):
     """"exact" (if empty), "faq", "code" or "creative"."""
     version: _builtins.str
     """The caller's prompt and knowledge-base versions, as any text."""
-    session: _builtins.str
-    """The session whose erasure takes this answer along."""
     refresh: _builtins.bool
     """Skips what is stored, and issues a ticket to replace it."""
     @_builtins.property
@@ -65,12 +62,11 @@ class LookupRequest(_message.Message):
         version: _builtins.str = ...,
         tags: _abc.Iterable[_builtins.str] | None = ...,
         context: _abc.Iterable[_builtins.str] | None = ...,
-        session: _builtins.str = ...,
         refresh: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "dialect", b"dialect", "profile", b"profile", "refresh", b"refresh", "session", b"session", "tags", b"tags", "upstream", b"upstream", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "dialect", b"dialect", "profile", b"profile", "refresh", b"refresh", "tags", b"tags", "upstream", b"upstream", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -154,9 +150,12 @@ class StoreRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
     ticket: _builtins.bytes
     reply: _builtins.bytes
     """Unstreamed JSON in the request's dialect."""
+    session: _builtins.str
+    """The session whose erasure takes this answer along."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """Read from the reply if unset."""
@@ -167,10 +166,11 @@ class StoreRequest(_message.Message):
         ticket: _builtins.bytes = ...,
         reply: _builtins.bytes = ...,
         usage: _common_pb2.Usage | None = ...,
+        session: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply", "ticket", b"ticket", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply", "session", b"session", "ticket", b"ticket", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ from warmline.dialects import read_reply
 from warmline.errors import InvalidRequest
 from warmline.prompt import Prompt
 from warmline.runtime import Runtime
-from warmline.settings.answers import SEMANTIC_PROFILES, profile_named
+from warmline.settings.answers import MOST_TAGS, SEMANTIC_PROFILES, profile_named
 from warmline.v1 import answers_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_RESPONSES, Dialect, ForgetRequest, ForgetResponse, Usage
 from warmline_answers.flights import Flights
@@ -20,7 +20,6 @@ from warmline_answers.semantic.loader import SemanticLoader
 from warmline_answers.store import Answer, AnswerStore
 from warmline_answers.tickets import TICKET_SECONDS, Ticket
 
-_MOST_TAGS = 16
 _LOOKUPS = Counter("warmline_answer_lookups", "Lookups of stored answers", ["outcome"])
 _IN_PROGRESS = Gauge("warmline_answer_lookups_in_progress", "Lookups under way, or waiting for a leader")
 _STORES = Counter("warmline_answer_stores", "Replies offered for storage", ["outcome"])
@@ -100,8 +99,8 @@ class Answers:
 
     def _ticket_for(self, request: pb.LookupRequest, tenant: str) -> Ticket | None:
         profile = profile_named(request.profile or "exact")
-        if len(request.tags) > _MOST_TAGS:
-            raise InvalidRequest(f"tags: at most {_MOST_TAGS} are allowed")
+        if len(request.tags) > MOST_TAGS:
+            raise InvalidRequest(f"tags: at most {MOST_TAGS} are allowed")
         if profile == "creative" or request.dialect == DIALECT_RESPONSES:
             return None
         prompt = Prompt.parse(request.body, request.dialect)
@@ -109,14 +108,18 @@ class Answers:
             return None
         identity = identify(request, prompt, profile)
         setting = self._vault.digest("answer setting", identity.setting + tenant).hex()
-        named = [("version", request.version), ("model", prompt.model), ("session", request.session)]
+        named = [
+            ("version", request.version),
+            ("model", prompt.model),
+            *(("tag", tag) for tag in request.tags),
+        ]
         return Ticket(
             key=self._vault.digest("answer key", setting + identity.question).hex(),
             setting=setting,
             question=identity.question if profile in SEMANTIC_PROFILES else "",
             profile=profile,
             dialect=request.dialect,
-            labels=[self._store.label(*each) for each in (*named, *(("tag", tag) for tag in request.tags))],
+            labels=[self._store.label(*each) for each in named],
             issued_at=time.time(),
         )
 
@@ -153,6 +156,6 @@ class Answers:
             usage=usage.SerializeToString(),
             stored_at=self._runtime.clock.now(),
         )
-        if not await self._store.put(tenant, ticket, answer, placement):
+        if not await self._store.put(tenant, request.session, ticket, answer, placement):
             return "answers were removed while this one was being fetched"
         return ""

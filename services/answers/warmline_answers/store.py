@@ -62,7 +62,9 @@ class AnswerStore:
     async def by_ids(self, tenant: str, ids: Sequence[int]) -> dict[int, Answer]:
         return await self._read(tenant, answers.c.id.in_(ids))
 
-    async def put(self, tenant: str, ticket: Ticket, answer: Answer, placement: Placement | None) -> bool:
+    async def put(
+        self, tenant: str, session: str, ticket: Ticket, answer: Answer, placement: Placement | None
+    ) -> bool:
         """False if the tenant has removed answers since the ticket was issued: this one may be among them."""
         sealed = self._vault.seal(tenant, msgspec.msgpack.encode(answer))
         scope, vector, vector_size = placement or (None, None, 0)
@@ -71,7 +73,7 @@ class AnswerStore:
         row = {
             "tenant": tenant,
             "key": answer.key,
-            "labels": " ".join(ticket.labels),
+            "labels": " ".join([*ticket.labels, self.label("session", session)]),
             "size": size,
             "expires_at": answer.stored_at + getattr(self._settings.ttl_seconds, ticket.profile),
             "scope": scope,
