@@ -52,7 +52,7 @@ class History:
         """For a writer that saw `shown` blocks, and a summary of the messages before `cut` but `kept`."""
         covered = sum(block.message < cut for block in self.blocks)
         return Binding(
-            shown=b"".join(self.digests[:shown]),
+            shown=b"".join(self.digests[: max(shown, covered + 1)]),
             covered=covered,
             kept=[at for at, block in enumerate(self.blocks[:covered]) if block.message in kept],
             cut=self.blocks[covered].message,

@@ -225,15 +225,28 @@ async def test_a_caller_cannot_name_an_address_that_is_not_configured(chat, url)
 
 async def test_a_history_over_the_window_is_summarised_in_chunks(chat, model):
     sent = await chat.send()
-    model.script(*[Fail(400, "prompt is too long: 9000 tokens > 3000 maximum")] * 2)
+    model.script(Fail(400, "prompt is too long: 5000 tokens > 3000 maximum"))
 
     response = await chat.compress(sent, overflowed=True)
 
-    chunks = [each.raw for each in model.received[3:]]
+    chunks = [each.raw for each in model.received[2:]]
     assert len(response.calls) == len(chunks) >= 4
     assert all(f"Record {number}.".encode() in chunk for number, chunk in enumerate(chunks[1:], 1))
     assert all(f"Answer {number}.".encode() in b"".join(chunks) for number in range(26))
     assert f"Record {len(chunks)}." in (await chat.context()).context.summary.text
+
+
+async def test_chunks_that_were_paid_for_survive_a_failure_and_are_not_read_again(chat, model):
+    sent = await chat.send()
+    model.script(Reply("The first half."), Fail(429))
+    assert not (await chat.compress(sent, overflowed=True)).compressed
+    replaced = (await chat.context()).context.summary.replaced_messages
+    assert all(chat.messages[at]["content"][:12].encode() in model.received[1].raw for at in replaced)
+
+    await chat.stub.runtime.advance_to(START + 61)
+    assert (await chat.compress(sent, overflowed=True)).compressed
+    assert b"The first half." in model.received[3].raw
+    assert b"Answer 3." not in model.received[3].raw
 
 
 async def test_a_history_that_keeps_shifting_gets_no_summary(chat):

@@ -1,6 +1,8 @@
 """Decides whether a turn gets its summary now, and sees that only one job writes it."""
 
 import logging
+import secrets
+from dataclasses import replace
 
 from warmline.auth import Caller
 from warmline.errors import Forbidden, Misconfigured, Unavailable
@@ -8,7 +10,7 @@ from warmline.hosts import Hosts
 from warmline.prices import context_window
 from warmline.prompt import BYTES_PER_TOKEN, Prompt, fingerprint
 from warmline.runtime import Runtime
-from warmline.summary_binding import History
+from warmline.summary_binding import Binding, History
 from warmline.summary_policy import believable, is_unasked_agent_loop, takes_summaries, urgency_at
 from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, CompressResponse
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS = 60
 _FIRST_REWRITE_WAIT_SECONDS = 3600
 _MOST_JOBS = 256
+_SMALLEST_WINDOW = 2048
 
 
 class Declined(Exception):
@@ -88,18 +91,28 @@ class Compressor:
         bound = bound_to(history, shelf, request.options.session)
         previous = bound.summary if bound else None
         conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
+        if request.overflowed:  # Whatever is listed for the model, its window is smaller than this prompt.
+            window = min(conversation.limits.window, round(conversation.tokens_sent * conversation.ratio))
+            conversation = replace(
+                conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
+            )
         pause = await self._store.pause_of(tenant, session)
         newest = next(iter(of_session(shelf, session)), None)
         voided = newest if newest is not previous else None
         self._check_due(request, conversation, pause, previous, voided)
 
-        job = Job(self._runtime, self._store, tenant, request, endpoint, conversation, history, previous)
+        async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
+            now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
+            summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
+            return await self._store.add(tenant, summary, after=previous)
+
+        job = Job(self._runtime, request, endpoint, conversation, history, previous, save)
         if (plan := plan_for(conversation, history, job.lasting)) is None:
             raise Declined("too little could be summarised")
         if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
             raise Declined("it is not expected to pay")
         try:
-            summary = await job.run(plan, session, voided.rewrites + 1 if voided else 0)
+            summary = await job.run(plan)
         except Superseded:
             return CompressResponse(reason="its user changed the summary in the meantime", calls=job.calls)
         except Unavailable as error:
@@ -118,8 +131,8 @@ class Compressor:
         previous: Summary | None,
         voided: Summary | None,
     ) -> None:
-        """An overflowing chat is unusable without a summary, so only a failure holds that one back."""
         now = self._runtime.clock.now()
+        # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
         if pause and now < pause.until and (pause.failures or not request.overflowed):
             raise Declined("backing off after a failure" if pause.failures else "its user paused summaries")
         if request.history_shifts and previous is None:

@@ -1,6 +1,8 @@
 """One compression: from a turn that is due, to a stored summary."""
 
-import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from warmline.errors import Unavailable
@@ -8,17 +10,18 @@ from warmline.jsonio import Json
 from warmline.prices import context_window
 from warmline.prompt import BYTES_PER_TOKEN, Prompt, parts_of
 from warmline.runtime import Runtime
-from warmline.summary_binding import History
+from warmline.summary_binding import Binding, History
 from warmline.v1.common_pb2 import PURPOSE_SUMMARY
 from warmline.v1.summarizer_pb2 import CompressRequest, ModelCall
 from warmline_summarizer import requests, wording
 from warmline_summarizer.model import Endpoint, TooLong, ask
 from warmline_summarizer.planning import Conversation, Plan, pays_while_idle
-from warmline_summarizer.store import Store, Summary
+from warmline_summarizer.store import Summary
+from warmline_summarizer.transcript import Transcript
 
 _LONGEST_OVERRUN = 4  # Models count words loosely, and tokens differ by language.
 _SHORTEST_OVERRUN_TOKENS = 4000
-_SMALLEST_CHUNK_TOKENS = 256
+_SMALLEST_CHUNK_BYTES = 1024
 _ANCHOR_BLOCKS = 6
 
 
@@ -26,19 +29,18 @@ class Job:
     def __init__(
         self,
         runtime: Runtime,
-        store: Store,
-        tenant: str,
         request: CompressRequest,
         endpoint: Endpoint,
         conversation: Conversation,
         history: History,
         previous: Summary | None,
+        save: Callable[[str, Binding, list[bytes]], Awaitable[Summary]],
     ) -> None:
+        """`save` stores a text with its binding and its anchors."""
         self.calls: list[ModelCall] = []
-        self._runtime, self._store, self._tenant, self._request = runtime, store, tenant, request
+        self._runtime, self._request, self._endpoint, self._save = runtime, request, endpoint, save
         self._conversation, self._history, self._previous = conversation, history, previous
         self._limits, self._settings = conversation.limits, runtime.settings.summaries
-        self._endpoint = endpoint
         self._model = self._settings.model or conversation.prompt.model
         self._known_model = self._settings.model or request.route.known_model or self._model
 
@@ -54,7 +56,9 @@ class Job:
     @cached_property
     def lasting(self) -> int:
         """How many of the history's blocks are in that prefix. Its last message may be there in part."""
-        messages = self._request.lasting_messages or len(self._history.messages)
+        messages = (
+            self._request.lasting_messages if self._request.lasting_blocks else len(self._history.messages)
+        )
         in_prefix = {block.digest for block in self.prefix.history} if self.prefix else set()
         surely = messages - 1 if self.prefix else messages
         places = (
@@ -77,16 +81,12 @@ class Job:
         cost = reading + self._limits.summary * writer.output
         return pays_while_idle(self._conversation, plan, return_chance, chat, cost)
 
-    async def run(self, plan: Plan, session: str, rewrites: int) -> Summary:
+    async def run(self, plan: Plan) -> Summary:
         if prefix := self._cached_prefix(plan):
-            try:
-                text = await self._ask(
-                    requests.on_cached_prefix(prefix, self._known_model, self._limits.summary)
-                )
-                return await self._keep(text, self.lasting, plan.cut, plan.kept, session, rewrites)
-            except TooLong:
-                pass
-        return await self._run_in_chunks(plan, session, rewrites)
+            prompt = requests.on_cached_prefix(prefix, self._known_model, self._limits.summary)
+            with suppress(TooLong):
+                return await self._keep(await self._ask(prompt), plan, self.lasting)
+        return await self._run_in_chunks(plan)
 
     def _cached_prefix(self, plan: Plan) -> Prompt | None:
         """The prefix, if the writer can be asked on top of it and would see all that the summary replaces."""
@@ -112,24 +112,27 @@ class Job:
             else None
         )
 
-    async def _run_in_chunks(self, plan: Plan, session: str, rewrites: int) -> Summary:
+    async def _run_in_chunks(self, plan: Plan) -> Summary:
         """Each chunk's record is folded into the next. A chunk that the upstream finds too long is halved."""
-        gone = set(self._conversation.replaced)
-        wanted = [index for index in range(plan.cut) if index not in gone]
-        left = "".join(requests.transcribed(self._history.messages[index]) for index in wanted).encode()
-        size = int(context_window(self._known_model) / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
-        record = self._previous.text if self._previous else ""
-        while left:
-            chunk = left if len(left) <= size else left[: _break_before(left, size)]
+        gone, messages = set(self._conversation.replaced), self._history.messages
+        transcript = Transcript({index: messages[index] for index in range(plan.cut) if index not in gone})
+        window = context_window(self._model) if self._settings.model else self._limits.window
+        size = int(window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
+        record = before = self._previous.text if self._previous else ""
+        while (reached := transcript.next_message) is not None:
+            chunk = transcript.chunk(size)
             try:
                 record = await self._ask(self._transcript_prompt(record, chunk.decode()))
-                left = left[len(chunk) :]
-            except TooLong:
-                if (size := len(chunk) // 2) < _SMALLEST_CHUNK_TOKENS * BYTES_PER_TOKEN:
-                    raise
-        # The writer saw nothing past the cut; the exchange after it is bound only to be found by.
-        shown = min(self.lasting, sum(block.message <= plan.cut + 2 for block in self._history.blocks))
-        return await self._keep(record, shown, plan.cut, plan.kept, session, rewrites)
+                transcript.mark_done(chunk)
+            except Unavailable as error:
+                size = len(chunk) // 2
+                if isinstance(error, TooLong) and size >= _SMALLEST_CHUNK_BYTES:
+                    continue
+                # What has been paid for is kept, so that the next try goes on from here.
+                if record != before and len(self._history.removable(reached, plan.kept)) > len(gone):
+                    await self._keep(record, replace(plan, cut=reached))
+                raise
+        return await self._keep(record, plan)
 
     def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
         like: Json = {} if self._settings.upstream else (self.prefix or self._conversation.prompt).fields
@@ -145,21 +148,14 @@ class Job:
             raise Unavailable("the reply was far over the summary's budget")
         return text
 
-    async def _keep(
-        self, text: str, shown: int, cut: int, kept: set[int], session: str, rewrites: int
-    ) -> Summary:
-        binding = self._history.bind(shown, cut, kept, self._request.options.session)
+    async def _keep(self, text: str, plan: Plan, shown: int = 0) -> Summary:
+        # A transcript ends at the cut. The exchange after it is bound only so that it can be found.
+        shown = shown or min(
+            self.lasting, sum(block.message <= plan.cut + 2 for block in self._history.blocks)
+        )
+        binding = self._history.bind(shown, plan.cut, plan.kept, self._request.options.session)
         blocks = self._history.blocks[:shown]
         # The first outlives any trimming; the second is more likely to be this conversation's alone.
         runs = (blocks[binding.covered :], blocks[-_ANCHOR_BLOCKS:])
-        anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs})
-        now = self._runtime.clock.now()
-        summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
-        return await self._store.add(self._tenant, summary, self._previous)
-
-
-def _break_before(text: bytes, limit: int) -> int:
-    """The end of a paragraph if there is one near, and never the middle of a character."""
-    if (end := text.rfind(b"\n\n", limit // 2, limit)) > 0:
-        return end + 2
-    return len(text[:limit].decode(errors="ignore").encode())
+        anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs if run})
+        return await self._save(text, binding, anchors)

@@ -1,11 +1,10 @@
 """The two ways to ask for a summary: on top of the cached prompt, or with a transcript."""
 
-from collections.abc import Iterator
 
 from warmline.dialects.shapes import as_object, as_objects, as_text
-from warmline.jsonio import Json, dumps
+from warmline.jsonio import Json
 from warmline.profiles import profile_for
-from warmline.prompt import THINKING_KINDS, Prompt, parts_of
+from warmline.prompt import Prompt, parts_of
 from warmline.v1.common_pb2 import DIALECT_CHAT, Dialect
 from warmline_summarizer import wording
 
@@ -74,27 +73,6 @@ def has_open_tool_call(messages: list[Json]) -> bool:
                 called.add(as_text(part.get("id")))
             answered.add(as_text(part.get("tool_use_id")))
     return not called <= answered
-
-
-def transcribed(message: Json) -> str:
-    speaker = as_text(message.get("name")) or as_text(message.get("role"))
-    calls = [
-        f"[called {dumps(call.get('function')).decode()}]" for call in as_objects(message.get("tool_calls"))
-    ]
-    return f"{speaker}: " + "\n".join([*_texts(parts_of(message)), *calls]) + "\n\n"
-
-
-def _texts(parts: list[Json]) -> Iterator[str]:
-    for part in parts:
-        match part:
-            case {"text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
-                yield text
-            case {"type": "tool_use"}:
-                yield f"[called {part.get('name')} with {dumps(part.get('input')).decode()}]"
-            case {"type": "tool_result"}:
-                yield "[the tool returned] " + "\n".join(_texts(parts_of(part)))
-            case {"type": kind} if kind not in THINKING_KINDS:
-                yield f"[{kind}]"
 
 
 def _say(role: str, text: str) -> Json:
