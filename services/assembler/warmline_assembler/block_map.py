@@ -23,8 +23,13 @@ def block_map(layout: Layout, prefixes: Prefixes, marks: Landmarks, markers: Mar
         pb.Block(
             kind=kind,
             tokens=tokens,
-            marker=markers.get(max([at for at in markers if start < at <= stop] or [0])),
+            marker=_last_marker(markers, start, stop),
         )
         for kind, tokens, start, stop in spans
         if tokens
     ]
+
+
+def _last_marker(markers: Markers, start: int, stop: int) -> pb.Ttl.ValueType:
+    within = [position for position in markers if start < position <= stop]
+    return markers[max(within)] if within else pb.TTL_NONE

@@ -92,13 +92,11 @@ def _described(memory: Memory, entry: Entry, tariff: Tariff, now: float, *, shar
     survival, burden = churn.head_survival(conversation.churn), 1.0
     if shared:
         outlook, since = (
-            timing.shared_outlook(memory, now),
+            timing.need_outlook(memory, now),
             dict(habits.needed_at).get(entry.prefix, entry.written_at),
         )
     else:
-        outlook = timing.conversation_outlook(
-            memory, now, in_tool_round=conversation.in_tool_round, calls_tool=conversation.calls_tool
-        )
+        outlook = timing.conversation_outlook(memory, now, calls_tool=conversation.calls_tool)
         since, survival = conversation.seen_at, survival * churn.history_holds(conversation.churn)
         if tariff.may_ping:
             burden = entry.tokens / max(1, entry.tokens - _kept_warm_anyway(memory, entry))

@@ -96,7 +96,8 @@ def split(lines: Sequence[Line], moved: Collection[int]) -> tuple[dict[tuple[int
         gap = [] if is_worded else list(run)
         if any(index in moved for index in gap):
             spacers = [list(each) for is_moved, each in groupby(gap, moved.__contains__) if not is_moved]
-            leaving.update(set(gap).difference(max(spacers, key=len, default=())))
+            longest = max(spacers, key=len) if spacers else []
+            leaving.update(set(gap).difference(longest))
     staying: dict[tuple[int, int], list[str]] = {line.part: [] for line in lines}
     for index, line in enumerate(lines):
         kept = staying[line.part]

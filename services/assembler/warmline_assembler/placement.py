@@ -42,24 +42,20 @@ def wishes(
 ) -> list[Wish]:
     """Markers, most needed first. `spares` are positions worth an entry where that costs nothing."""
     hit = warm[max(warm)] if warm else None
-    best = _best(stretches, hit, prefixes, tariff, shared_end)
+    best = _best(stretches, hit, prefixes, tariff)
     if hit and hit.ttl == TTL_5M and TTL_1H in tariff.offers:
         # A five-minute hit caps all that is written on top of it. Markers out of its reach start afresh.
         beyond = [stretch for stretch in stretches if stretch.end > hit.blocks + lookback]
-        afresh = _best(beyond, None, prefixes, tariff, shared_end)
+        afresh = _best(beyond, None, prefixes, tariff)
         if afresh.saving > best.saving and hit.blocks <= shared_end:
             return list(_ranked(afresh, ()))
     return list(_ranked(best, spares))
 
 
-def _best(
-    stretches: Sequence[Stretch], hit: Entry | None, prefixes: Prefixes, tariff: Tariff, shared_end: int
-) -> _Choice:
+def _best(stretches: Sequence[Stretch], hit: Entry | None, prefixes: Prefixes, tariff: Tariff) -> _Choice:
     start = hit.blocks if hit else 0
     ahead = [stretch for stretch in stretches if stretch.end > start]
     offered = [ttl for ttl in tariff.offers if hit is None or ttl <= hit.ttl]
-    if start > shared_end:
-        offered = offered[:1]  # A shorter entry would take the hits, and let the longer one below it expire.
     ends = [prefixes.tokens(position) for position in (start, *(stretch.end for stretch in ahead))]
 
     def saving(ttls: Sequence[Ttl.ValueType]) -> float:

@@ -74,7 +74,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
             memory, past, turn.now, brings_tool_result=past.is_next_turn and turn.in_tool_round
         )
         conversation.turns += 1
-        timing.count_wait(memory, turn.now)
+        timing.count_wait(memory, turn.now, turn.prompt.history)
     conversation.seen_at, conversation.failed, conversation.in_tool_round = (
         turn.now,
         False,

@@ -91,7 +91,7 @@ def find_habits(shelf: Shelf[Habits], identity: int, lines: Callable[[], Sequenc
         if habits := shelf.get(key):
             return habits
     size = sum(len(line.text) for line in lines())
-    for habits in _candidates(shelf, [line.id for line in lines()], lambda each: each.shared.updated_at):
+    for habits in _candidates(shelf, [line.id for line in lines()], lambda each: each.uses.updated_at):
         known = set(unpack(habits.system.kept_lines))
         if 2 * sum(len(line.text) for line in lines() if line.id in known) >= size:
             return habits

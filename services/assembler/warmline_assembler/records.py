@@ -14,6 +14,7 @@ from warmline.v1.common_pb2 import Ttl
 from warmline_assembler.rhythm import Rhythm
 
 Ids = bytes  # Packed 64-bit hashes.
+Times = tuple[tuple[int, float], ...]  # By prefix.
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -64,10 +65,12 @@ class Habits(msgspec.Struct, omit_defaults=True, gc=False):
     after_opening: Rhythm = Rhythm()
     after_reply: Rhythm = Rhythm()
     after_tool_call: Rhythm = Rhythm()
-    # Between requests that find no warm history, and so need the shared prefix.
-    # For a tenant: between the first two requests of a new prompt.
-    shared: Rhythm = Rhythm()
-    needed_at: tuple[tuple[int, float], ...] = ()  # By prefix.
+    # Between any two requests with one shared prefix. For a tenant: between a new prompt's first two.
+    uses: Rhythm = Rhythm()
+    used_at: Times = ()
+    # Between those of them that find no warm history.
+    needs: Rhythm = Rhythm()
+    needed_at: Times = ()
     unrepeated_since: float = 0.0  # Set until the prompt is seen a second time.
     entries: tuple[Entry, ...] = ()
     token_ratio: float = 1.0
@@ -82,6 +85,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     habits: str = ""
     turns: int = 0
     seen_at: float = 0.0
+    opening_weight: float = 1.0
     failed: bool = False  # The last request got no answer, so its repeat is no new turn.
 
     history: Ids = b""

@@ -15,12 +15,11 @@ Gaps = Sequence[float]  # The chance of a return by each of EDGES. What is left 
 # Starting beliefs. A few observed gaps outweigh them.
 AFTER_OPENING: Gaps = (0.38, 0.47, 0.54, 0.57, 0.61, 0.63, 0.64, 0.645, 0.65, 0.655, 0.66, 0.665, 0.67, 0.68)
 AFTER_REPLY: Gaps = (0.42, 0.54, 0.64, 0.69, 0.76, 0.80, 0.82, 0.83, 0.85, 0.87, 0.885, 0.90, 0.91, 0.92)
-AFTER_TOOL_CALL: Gaps = (0.97, 0.978, 0.982, 0.984, *[0.985] * 10)
+AFTER_TOOL_CALL: Gaps = (0.965, 0.975, 0.981, 0.984, *[0.988] * 10)
 SHARED_PREFIX: Gaps = (0.38, 0.47, 0.55, 0.60, 0.67, 0.73, 0.77, 0.80, 0.83, 0.86, 0.88, 0.905, 0.92, 0.95)
-ALWAYS: Gaps = (1.0,) * len(EDGES)
 
 _MEMORY = 300  # Beyond this many waits the old ones fade, so that a changed habit shows.
-_YOUTH_SECONDS = 600
+_YOUTH_SECONDS = 180
 
 
 class Rhythm(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -30,45 +29,49 @@ class Rhythm(msgspec.Struct, frozen=True, array_like=True, gc=False):
     young: float = 0.0
     updated_at: float = 0.0
 
-    def began(self, now: float) -> "Rhythm":
-        if self.waits < _MEMORY + self.young:
-            return Rhythm(self.returns, self.waits + 1, self._young_at(now) + 1, now)
-        young = self._young_at(now)
-        return Rhythm(
-            tuple(count / 2 for count in self.returns), (self.waits + young) / 2 + 1, young + 1, now
-        )
+    def began(self, now: float, weight: float = 1) -> "Rhythm":
+        returns, waits, young = self.returns, self.waits, self._young_at(now)
+        if waits - young > _MEMORY:
+            returns, waits = tuple(count / 2 for count in returns), (waits + young) / 2
+        return Rhythm(returns, waits + weight, young + weight, now)
 
-    def withdrawn(self, gap: float, now: float) -> "Rhythm":
+    def ended(self, gap: float, now: float, weight: float = 1) -> "Rhythm":
+        returns, bucket = self.returns, bisect_left(EDGES, gap)
+        if bucket < len(EDGES):
+            returns = (*returns[:bucket], returns[bucket] + weight, *returns[bucket + 1 :])
+        return Rhythm(returns, self.waits, self._young_without(gap, now, weight), now)
+
+    def withdrawn(self, gap: float, now: float, weight: float = 1) -> "Rhythm":
         """Take back a wait that turned out to be of another kind."""
-        return Rhythm(self.returns, max(0.0, self.waits - 1), self._young_without(gap, now), now)
+        return Rhythm(self.returns, max(0.0, self.waits - weight), self._young_without(gap, now, weight), now)
 
-    def ended(self, gap: float, now: float) -> "Rhythm":
-        return Rhythm(self._with_return(gap), self.waits, self._young_without(gap, now), now)
-
-    def observed(self, gap: float) -> "Rhythm":
+    def observed(self, gap: float, now: float) -> "Rhythm":
         """Count a whole wait whose beginning was not counted."""
-        fade = 1 - 1 / _MEMORY if self.waits >= _MEMORY else 1
-        returns = tuple([count * fade for count in self._with_return(gap)])
-        return Rhythm(returns, (self.waits + 1) * fade, self.young, self.updated_at)
+        return self.began(now - gap).ended(gap, now)
 
-    def gaps(self, belief: Gaps, weight: float, now: float) -> Gaps:
-        """`belief` counts as `weight` observations."""
+    def gaps(self, belief: Gaps, weight: float, now: float, most_young: float = math.inf) -> Gaps:
+        """`belief` counts as `weight` observations. Young waits beyond `most_young` count as lost."""
         if not self.waits:
             return belief
         returned = list(accumulate(self.returns))
-        total = max(self.waits - self._young_at(now), returned[-1]) + weight
+        total = max(self.waits - min(most_young, self._young_at(now)), returned[-1]) + weight
         return [(count + weight * believed) / total for count, believed in zip(returned, belief, strict=True)]
 
-    def _with_return(self, gap: float) -> tuple[float, ...]:
-        if (bucket := bisect_left(EDGES, gap)) == len(EDGES):
-            return self.returns
-        return (*self.returns[:bucket], self.returns[bucket] + 1, *self.returns[bucket + 1 :])
+    def pace(self, belief: Gaps, weight: float) -> Gaps:
+        """Like `gaps`, but the chance of never returning stays as believed: a live conversation cannot tell."""
+        if not self.waits:
+            return belief
+        scale = belief[-1] / (sum(self.returns) + weight * belief[-1])
+        return [
+            (count + weight * believed) * scale
+            for count, believed in zip(accumulate(self.returns), belief, strict=True)
+        ]
 
     def _young_at(self, now: float) -> float:
         return self.young * _youth(now - self.updated_at)
 
-    def _young_without(self, gap: float, now: float) -> float:
-        return max(0.0, self._young_at(now) - _youth(gap))
+    def _young_without(self, gap: float, now: float, weight: float) -> float:
+        return max(0.0, self._young_at(now) - weight * _youth(gap))
 
 
 def mixed(first: Gaps, second: Gaps, share_of_second: float) -> Gaps:

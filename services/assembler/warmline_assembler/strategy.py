@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
 from warmline_assembler import churn, timing
-from warmline_assembler.costs import Gains, Outlook, Tariff, write_gains
+from warmline_assembler.costs import Outlook, Tariff, write_gains
 from warmline_assembler.entries import Prefixes
 from warmline_assembler.layout import Layout
 from warmline_assembler.markers import Markers, admitted, markable_by, own_markers
@@ -18,6 +18,8 @@ from warmline_assembler.records import Entry
 from warmline_assembler.turn import Turn
 
 _LIKELY = 0.5
+# An hour's entry can carry five-minute ones but not the reverse, so a close call goes to the hour.
+_WORTH_OF_CHOICE = 1.08
 _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
 
 
@@ -69,7 +71,9 @@ def added_markers(
     if turn.classic:
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
     else:
-        stretches = _stretches(turn, past, memory, prompt, prefixes, marks, tariff)
+        stretches = _stretches(
+            turn, past, memory, prompt, prefixes, marks, tariff, max(warm, default=0) <= marks.head
+        )
         spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=max(warm, default=0))
         wanted = wishes(
             stretches, spares, warm, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
@@ -118,8 +122,9 @@ def _stretches(
     prefixes: Prefixes,
     marks: Landmarks,
     tariff: Tariff,
+    is_cold: bool,
 ) -> list[Stretch]:
-    own = timing.conversation_outlook(memory, turn.now, in_tool_round=turn.in_tool_round)
+    own = timing.conversation_outlook(memory, turn.now)
     shared_end, survival = marks.shared, dict(marks.survival)
     if past.match.kinship == Kinship.SIBLING and marks.head + past.match.kept < marks.lasting:
         shared_end = marks.head + past.match.kept
@@ -133,17 +138,12 @@ def _stretches(
         if turn.fixed_ttl:
             gains = {ttl: chance - _LIKELY if ttl <= turn.fixed_ttl else -1e9 for ttl in tariff.offers}
         else:
-            outlooks = [own, timing.shared_outlook(memory, turn.now)] if position <= shared_end else [own]
-            gains = _best_gains(
-                tariff, [Outlook(each.next_gap, each.later_gaps, chance) for each in outlooks]
-            )
+            outlook = timing.use_outlook(memory, turn.now) if position <= shared_end else own
+            gains = write_gains(tariff, Outlook(outlook.next_gap, outlook.later_gaps, chance))
+            if is_cold and TTL_1H in gains:
+                gains[TTL_1H] *= _WORTH_OF_CHOICE
         stretches[end] = Stretch(end, gains)
     return list(reversed(stretches.values()))
-
-
-def _best_gains(tariff: Tariff, outlooks: list[Outlook]) -> Gains:
-    gains = [write_gains(tariff, outlook) for outlook in outlooks]
-    return {ttl: max([each[ttl] for each in gains]) for ttl in tariff.offers}
 
 
 def _spares(prompt: Prompt, marks: Landmarks, large: int, first_new: int) -> list[int]:
