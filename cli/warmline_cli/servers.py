@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Run
     """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open calls finish."""
     settings, probes, front = runtime.settings, Probes(), SERVICES.get(role, ROUTER)
     app, services = _build(runtime, role, probes)
-    listener = _listen(settings.host, front.http_port if settings.http_port is None else settings.http_port)
+    listener = _listen(settings, front.http_port if settings.http_port is None else settings.http_port)
     with listener:
         rpc, health_service = await _grpc_server(runtime, services, is_internal=front is not ROUTER)
         port = front.grpc_port if settings.grpc_port is None else settings.grpc_port
@@ -104,13 +105,17 @@ def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal
         ) from None
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(settings: Settings, port: int) -> socket.socket:
+    host = settings.host
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise Misconfigured(f"http_port: cannot listen on {host}:{port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit these.
+    if sys.platform == "linux":  # A client that stops reading must not hold its upstream call for ever.
+        patience = min(round(settings.router.upstream_timeout_seconds * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
     return listener
 
 

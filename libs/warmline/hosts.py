@@ -142,8 +142,8 @@ class Hosts:
         serving = serving or [host for host in hosts if not (model and host.settings.models)]
         if not serving:
             raise NotFound(f"no upstream is configured for the model {model!r}")
-        issuers = [host for host in serving if key_prefix and host.facts.key_prefix == key_prefix]
-        targets = [target_for(host, model, dialect) for host in issuers or serving]
+        suited = [host for host in serving if host.key or host.facts.key_prefix == key_prefix]
+        targets = [target_for(host, model, dialect) for host in suited or serving]
         first = targets[0].route  # One layout must suit every member.
         return [
             each for each in targets if (each.route.mode, each.route.dialect) == (first.mode, first.dialect)

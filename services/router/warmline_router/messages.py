@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
 from warmline.v1.common_pb2 import Dialect, Options, Usage
 
 _SWITCHES = dict.fromkeys(("on", "true", "yes", "1"), True) | dict.fromkeys(
@@ -21,6 +22,7 @@ class Request:
     options: Options
     query: str = ""
     volatile: Sequence[str] = ()
+    document: Json | None = None  # The body, if it has been parsed already.
 
 
 @dataclass(slots=True)

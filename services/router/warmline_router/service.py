@@ -114,7 +114,7 @@ class Router:
         if len(body) > MAX_BODY_BYTES:
             raise TooLarge("the request is larger than 32 MB")
         volatile = [*call.conversation.volatile, *call.volatile]
-        return Request(caller, dialect, _checked(call.headers), body, call.options, volatile=volatile)
+        return Request(caller, dialect, _checked(call.headers), body, call.options, "", volatile, document)
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:

@@ -85,7 +85,7 @@ class Turn:
 
 def read(request: Request, hosts: Hosts, now: float, *, observe: bool) -> Turn:
     """Parses the body, finds its upstreams and translates it if they need that."""
-    document = jsonio.loads(request.body)
+    document = request.document or jsonio.loads(request.body)
     model = document.get("model", "")
     if not isinstance(model, str) or len(model) > _MAX_MODEL_LENGTH:
         raise InvalidRequest(f"model: a string of at most {_MAX_MODEL_LENGTH} characters is required")
