@@ -1,0 +1,1 @@
+"""`warmline replay`: a trace through the real pipeline, on a virtual clock."""

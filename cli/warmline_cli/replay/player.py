@@ -1,0 +1,130 @@
+"""Plays calls through a whole gateway that starts from nothing and leaves nothing behind."""
+
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from xxhash import xxh3_64_hexdigest
+
+from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX
+from warmline.clock import VirtualClock
+from warmline.errors import Misconfigured
+from warmline.runtime import open_runtime
+from warmline.settings import Settings
+from warmline.settings.cluster import ClusterSettings
+from warmline.settings.summaries import DailySettings
+from warmline.trace import Call
+from warmline_cli.wiring import build_router
+from warmline_router.http_app import HttpApp
+from warmline_router.service import Router
+from warmline_summarizer.daily.file import FILE_NAME
+
+TIME_HEADER, LINE_HEADER = "x-replay-time", "x-replay-line"
+
+_AFTERMATH_SECONDS = 7 * 86_400  # Timers that keep setting new ones are followed no further.
+_PATIENT = ClusterSettings(deadline_seconds=600)  # A busy machine must not change the result.
+# They describe the first delivery, not the request.
+_STALE_HEADERS = ("host", "origin", "sec-fetch-", "content-length", "content-encoding", "x-replay-")
+
+# Background jobs start in a fresh context, so pings and summaries have no line.
+current_line: ContextVar[int | None] = ContextVar("current_line", default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    line: int
+    status: int
+    message: str
+
+
+class Player:
+    def __init__(self, router: Router) -> None:
+        self.router, self._runtime = router, router.runtime
+        self._gateway = httpx.ASGITransport(HttpApp(router))
+        self._gateway_keys: set[str] = set()
+
+    async def send(self, call: Call) -> httpx.Response:
+        """A call that is dated before the previous one is played straight after it."""
+        await self._runtime.advance_to(call.at)
+        await self._admit(call)
+        headers = [
+            (name.encode(), value.encode())
+            for name, value in call.headers.items()
+            if not name.startswith(_STALE_HEADERS)
+        ]
+        request = httpx.Request("POST", f"http://localhost{call.path}", headers=headers, content=call.body)
+        token = current_line.set(call.line)
+        try:
+            response = await self._gateway.handle_async_request(request)
+        finally:
+            current_line.reset(token)
+        await response.aread()
+        return response
+
+    async def play(self, calls: Iterable[Call]) -> AsyncIterator[Failure]:
+        """Sends every call, and then lets the remaining timers fire."""
+        for call in calls:
+            if (response := await self.send(call)).is_error:
+                yield Failure(call.line, response.status_code, ascii(response.text[:300])[1:-1])
+        await self._runtime.advance_to(self._runtime.clock.now() + _AFTERMATH_SECONDS)
+        await self.router.pipeline.outbox.flush()
+
+    async def _admit(self, call: Call) -> None:
+        """The empty database knows no gateway key, so each becomes a tenant when it is first seen."""
+        for name in CREDENTIAL_HEADERS:
+            key = call.headers.get(name, "").rpartition(" ")[2]
+            if key.startswith(GATEWAY_KEY_PREFIX) and key not in self._gateway_keys:
+                self._gateway_keys.add(key)
+                await self._runtime.gate.move_tenant(f"key-{xxh3_64_hexdigest(key.encode())}", key)
+
+
+@asynccontextmanager
+async def open_player(
+    settings: Settings, clock: VirtualClock, upstream: httpx.AsyncBaseTransport
+) -> AsyncIterator[Player]:
+    with throw_away(settings) as apart:
+        async with open_runtime(apart, clock=clock, transport=_Stamped(upstream, clock)) as runtime:
+            yield Player(build_router(runtime))
+
+
+@contextmanager
+def throw_away(settings: Settings) -> Iterator[Settings]:
+    """The same policy in a temporary data folder, which borrows nothing but the daily file."""
+    with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
+        if (daily := settings.data_dir / FILE_NAME).exists():
+            try:
+                shutil.copyfile(daily, Path(folder, FILE_NAME))
+            except OSError as error:
+                raise Misconfigured(f"cannot read {daily}: {error.strerror}") from None
+        yield settings.model_copy(
+            update={
+                "data_dir": Path(folder),
+                "database_url": None,
+                "master_key": None,
+                "host": "127.0.0.1",
+                "require_keys": False,
+                "workers": 1,
+                "cluster": _PATIENT,
+                "daily": DailySettings(time_zone=settings.daily.time_zone),
+            }
+        )
+
+
+class _Stamped(httpx.AsyncBaseTransport):
+    def __init__(self, inner: httpx.AsyncBaseTransport, clock: VirtualClock) -> None:
+        self._inner, self._clock = inner, clock
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        request.headers[TIME_HEADER] = repr(self._clock.now())
+        request.headers.pop(LINE_HEADER, None)
+        if (line := current_line.get()) is not None:
+            request.headers[LINE_HEADER] = str(line)
+        return await self._inner.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

@@ -1,0 +1,75 @@
+"""A trace: JSON Lines of `{"at": unix seconds, "path", "headers", "body"}`, one request a line."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from warmline.errors import InvalidRequest
+from warmline.settings import MAX_BODY_BYTES
+
+PSEUDONYM = "pseudonym-"
+
+_MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 20)
+_LATEST_SECOND = 1e10  # The year 2286, so a time in milliseconds is refused.
+_GENERATES = re.compile(r"[^?]*?(?P<path>/(messages|chat/completions|responses))/?(?P<query>\?[!-~]*)?")
+
+
+class Call(NamedTuple):
+    line: int  # From 1.
+    at: float
+    path: str
+    headers: dict[str, str]  # With lower-case names.
+    body: bytes
+
+
+class Row(msgspec.Struct, kw_only=True):
+    at: Annotated[float, msgspec.Meta(ge=0)]
+    path: str
+    headers: dict[Annotated[str, msgspec.Meta(pattern=r"^[!-9;-~]+\Z")], str] = {}
+    body: msgspec.Raw
+
+
+_decode = msgspec.json.Decoder(Row).decode
+
+
+def read(path: Path) -> Iterator[Call]:
+    """One line at a time, in the file's order."""
+    try:
+        with path.open("rb") as file:
+            for number, text in enumerate(iter(partial(file.readline, _MAX_LINE_BYTES), b""), 1):
+                try:
+                    if call := _parse(number, text.removeprefix(codecs.BOM_UTF8)):
+                        yield call
+                except (ValueError, RecursionError) as error:
+                    raise InvalidRequest(f"{path}, line {number}: {error}") from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(number: int, text: bytes) -> Call | None:
+    if not text or text.isspace():
+        return None
+    if len(text) >= _MAX_LINE_BYTES - len(codecs.BOM_UTF8):
+        raise ValueError("the request is larger than 32 MB")
+    try:
+        row = _decode(text)
+    except msgspec.ValidationError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"each line must be one JSON object, in UTF-8 ({error})") from None
+    body = bytes(row.body)
+    if row.at > _LATEST_SECOND:
+        raise ValueError("`at` must be in Unix seconds, not milliseconds")
+    if not body.startswith(b"{"):
+        raise ValueError("`body` must be a JSON object")
+    if not (endpoint := _GENERATES.fullmatch(row.path)):
+        raise ValueError("`path` must be /v1/messages, /v1/chat/completions or /v1/responses")
+    if not all(value.replace("\t", " ").isprintable() for value in row.headers.values()):
+        raise ValueError("a value in `headers` holds a control character")
+    headers = {name.lower(): value.strip() for name, value in row.headers.items()}
+    return Call(number, row.at, f"/v1{endpoint['path']}{endpoint['query'] or ''}", headers, body)
