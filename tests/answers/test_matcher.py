@@ -59,6 +59,8 @@ DIFFERENT_CODE = [
     ("Why does print(a) fail?", "Why does print() fail?"),
     ("What does or do in Python?", "What does and do in Python?"),
     ("How do I sort a list in Python?", "How do I sort a list in place in Python?"),
+    ("When should I run git add .", "When should I run git add"),
+    ("Node is not defined", "node is not defined"),
     ("What does rm -r dir do?", "What does rm - r dir do?"),
 ]
 

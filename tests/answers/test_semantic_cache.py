@@ -50,6 +50,14 @@ async def test_only_the_final_question_is_matched_by_meaning(start_replica):
     assert await client.answer(REWORDED, profile="faq", version="2") is None
 
 
+async def test_the_last_line_of_code_keeps_its_indentation(start_replica):
+    client = await (await start_replica()).with_model_loaded()
+    snippet = "What does this print?\nfor this in that:\n    pass\n{}print(this and that)"
+    await client.teach(snippet.format(""), "One line.", profile="code")
+
+    assert await client.answer(snippet.format("    "), profile="code") is None
+
+
 async def test_the_verifier_picks_the_right_one_of_several_near_questions(start_replica, database_url):
     client = await (await start_replica(database_url)).with_model_loaded()
     for route in ("from Paris to Rome", "from Rome to Paris", "from Paris to Milan"):

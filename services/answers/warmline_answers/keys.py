@@ -17,7 +17,7 @@ from warmline.v1.common_pb2 import DIALECT_CHAT
 
 _NOT_PARAMETERS = frozenset({"messages", "stream", "stream_options", "cache_control"})
 # Retrieved passages and volatile text share a block with the question, on lines or in tags of their own.
-_UP_TO_QUESTION = re.compile(r".*(?:\n|</[\w-]{1,64}>)", re.DOTALL)
+_UP_TO_QUESTION = re.compile(r".*(?:\n|</[\w-]{1,64}>)\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _TOKEN = re.compile(r"(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*\w*|\w+(?:'\w+)?|!=|\S")
 _HYPHEN = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
 # Also what follows an instruction's colon: "Fix the grammar: he go home".
 _QUOTED = re.compile(r"```.*?```|`[^`]+`|\"[^\"]+\"|(?<!\w)'[^']+'(?!\w)|(?<=\w )\w+:\s.+", re.DOTALL)
+_CLOSING_MARK = re.compile(r"(?<=[\w`)])[.?]\Z")
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _PUNCTUATION = frozenset(".,;:?!'\"()")
 _MIN_COMMON_SHARE = 0.2
@@ -86,10 +87,11 @@ class Wording:
     @property
     def verbatim(self) -> str:
         """The text as typed, but for its opening phrase, its first capital and its closing mark."""
-        text = _COURTESY.sub("", self.text).removesuffix("?").removesuffix(".").rstrip()
+        text = _CLOSING_MARK.sub("", _COURTESY.sub("", self.text))
         for opening, phrase in _OPENINGS.items():
             text = opening.sub(phrase, text)
-        return text[:1].lower() + text[1:]
+        first, space, rest = text.partition(" ")
+        return first.lower() + space + rest if first.lower() in _COMMON else text
 
     @property
     def asks_for(self) -> set[str]:
