@@ -24,7 +24,7 @@ def with_history_change(churn: Churn, before: "array[int]", kept: int) -> Churn:
 
 
 def with_head_change(churn: Churn, kept: int | None) -> Churn:
-    """Count a turn whose tools, system text and settings matched up to block `kept`; `None` if they all did."""
+    """Count a turn whose tools, system and settings matched up to block `kept`; `None` if all did."""
     changes = _then(churn.head_changes, kept is not None)
     return replace(churn, head_changes=changes, head_kept=churn.head_kept if kept is None else kept)
 
@@ -39,7 +39,7 @@ def history_holds(churn: Churn) -> float:
 
 
 def history_survival(churn: Churn, length: int) -> dict[int, float]:
-    """The places where a history of `length` blocks may be cut next turn, and the chance that each is reached."""
+    """Where next turn may cut a history of `length` blocks, and the chance that it gets that far."""
     holds = history_holds(churn)
     survival = {min(length, churn.slides_after): 1.0} if holds < 1 else {}
     for depth in sorted({0, *churn.depths}, reverse=True):

@@ -22,8 +22,8 @@ _LONGEST_SESSION = 256
 
 # Front ends ask for titles, tags and follow-ups with a one-off prompt that opens in one of these ways.
 _SIDE_TASK = re.compile(
-    r"^\s*### Task:|<chat_history>|\b(generate|write|create|provide|suggest)\b[^.\n]{0,60}\btitle\b[^.\n]{0,60}"
-    r"\b(chat|conversation)|\b(chat|conversation)\b[^.\n]{0,60}\btitle\b|(对话|会话|聊天)[^。\n]{0,30}标题",
+    r"^\s*### Task:|<chat_history>|\btitle\b[^.\n]{0,60}\b(chat|conversation)\b"
+    r"|\b(chat|conversation)\b[^.\n]{0,60}\btitle\b|(对话|会话|聊天)[^。\n]{0,30}标题",
     re.IGNORECASE,
 )
 _SIDE_TASK_REACH = 400

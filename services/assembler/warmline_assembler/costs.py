@@ -4,9 +4,9 @@ A token that is used again and again, and found warm with chance p, costs this m
 
     write * (1 - p)  +  read * p  +  read * pings
 
-The cheapest such figure, or 1 for never caching, is what it costs to meet the token cold. Meeting it warm saves
-that, less the read, on each use until the next miss. A write or a ping pays if the chance of collecting that
-saving is worth more than its price.
+The cheapest such figure, or 1 for never caching, is what it costs to meet the token cold. Meeting it warm
+saves that, less the read, on each use until the next miss. A write or a ping pays if the chance of collecting
+that saving is worth more than its price.
 """
 
 from collections.abc import Iterator, Mapping

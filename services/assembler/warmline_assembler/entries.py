@@ -1,7 +1,7 @@
 """Our picture of the provider's cache.
 
-Where the provider's documentation is silent, this takes the cautious side: a hit renews only its own entry, and
-whatever is written on top of a five-minute hit lasts five minutes.
+Where the provider's documentation is silent, this takes the cautious side: a hit renews only its own entry,
+and whatever is written on top of a five-minute hit lasts five minutes.
 """
 
 from collections.abc import Iterable

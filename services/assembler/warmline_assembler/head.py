@@ -13,7 +13,7 @@ def sorted_tools(tools: Sequence[Json]) -> list[Json]:
 
 
 def with_texts(system: Sequence[Json], texts: Mapping[tuple[int, int], str]) -> list[Json]:
-    """Replace the text of some parts. A part that is left empty goes, and its marker falls to the one before."""
+    """Replace the text of some parts. An emptied part goes, and its marker falls to the one before."""
     edited = []
     for index, message in enumerate(system):
         parts: list[Json] = []

@@ -20,7 +20,6 @@ from warmline.v1.common_pb2 import (
     Edit,
 )
 from warmline_assembler import head, thinking, volatility
-from warmline_assembler.clients import is_side_request
 from warmline_assembler.lines import split
 from warmline_assembler.memory import Memory, Past
 from warmline_assembler.notes import Note, fenced, note_position
@@ -161,7 +160,7 @@ def _choose_summary(layout: Layout, turn: Turn, memory: Memory) -> None:
 def _choose_daily(layout: Layout, turn: Turn, memory: Memory, held: str | None) -> None:
     """`held` is the text that a warm or bound prefix has, which stays. Today's then follows the history."""
     today = turn.request.context.daily
-    if today and (turn.prompt.marks_itself or is_side_request(turn.prompt)):
+    if today and (turn.prompt.marks_itself or memory.conversation.is_side_request):
         today = ""
     layout.daily = today if held is None else held
     memory.conversation.daily = f"{id_of(layout.daily):016x}" if layout.daily else ""

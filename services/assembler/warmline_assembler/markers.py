@@ -68,7 +68,7 @@ def with_markers(prompt: Prompt, markers: Mapping[int, Ttl.ValueType], field: Ma
 
 
 def in_block_form(messages: Sequence[Json]) -> list[Json]:
-    """A string and its one block mean the same, but only one form is sure to hash alike as markers move on."""
+    """A string and its one block mean the same, but only one form is sure to hash alike every turn."""
     return [
         message | {"content": [text_part(content)]}
         if type(content := message.get("content")) is str and content

@@ -1,8 +1,8 @@
 """Chooses where markers go, and for how long.
 
-A prompt is cut into stretches that end where the next request may first differ. Each stretch is written for an
-hour, for five minutes or not at all, whichever the cost model expects to save most, given that no stretch can
-outlive the one before it.
+A prompt is cut into stretches that end where the next request may first differ. Each stretch is written for
+an hour, for five minutes or not at all, whichever the cost model expects to save most, given that no
+stretch can outlive the one before it.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""One request's whole plan: learn from it, lay it out, mark it, pin it. Pure, but for the drafts in `memory`."""
+"""One request's whole plan: learn from it, lay it out, mark it, pin it. Only `memory` is changed."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline_assembler import churn, pins, strategy, timing
 from warmline_assembler.block_map import block_map
+from warmline_assembler.clients import is_side_request
 from warmline_assembler.entries import Forecast, Prefixes, forecast, with_entries
 from warmline_assembler.feedback import Receipt
 from warmline_assembler.layout import Injected, Layout, lay_out
@@ -80,6 +81,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
         False,
         turn.in_tool_round,
     )
+    conversation.is_side_request = is_side_request(turn.prompt)
     conversation.history, conversation.last_reply = past.history.ids.tobytes(), past.history.last_reply
 
 

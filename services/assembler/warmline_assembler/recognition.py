@@ -69,7 +69,7 @@ def find_conversation(shelf: Shelf[Conversation], history: History) -> Match:
 
 
 def prompt_identity(prompt: Prompt) -> int:
-    """Without system text, the first words stand in: they tell a front end's title requests from its chats."""
+    """Without system text, the first words stand in: they tell title requests from chats."""
     if prompt.system_blocks:
         return id_of(ids_of(prompt.system_blocks).tobytes())
     opening = [
@@ -117,7 +117,7 @@ def _relate(earlier: Conversation, now: History) -> Match:
             return Match(Kinship.REPEAT, earlier, kept)
         if _is_next_turn(earlier, before, now, kept):
             return Match(Kinship.NEXT_TURN, earlier, kept)
-        # Strangers share a character card or examples, so an edit must share more than the first request held.
+        # Strangers share a character card or examples, so an edit must share the whole first request.
         if kept >= earlier.first_length or (kept and now.client_id) or kept >= max(20, len(before) // 2):
             return Match(Kinship.EDIT, earlier, kept)
     return Match(Kinship.SIBLING, earlier, kept) if kept else Match()

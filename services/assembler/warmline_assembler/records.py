@@ -86,6 +86,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     turns: int = 0
     seen_at: float = 0.0
     opening_weight: float = 1.0
+    is_side_request: bool = False
     failed: bool = False  # The last request got no answer, so its repeat is no new turn.
 
     history: Ids = b""

@@ -14,6 +14,7 @@ Gaps = Sequence[float]  # The chance of a return by each of EDGES. What is left 
 
 # Starting beliefs. A few observed gaps outweigh them.
 AFTER_OPENING: Gaps = (0.38, 0.47, 0.54, 0.57, 0.61, 0.63, 0.64, 0.645, 0.65, 0.655, 0.66, 0.665, 0.67, 0.68)
+AFTER_SIDE_REQUEST: Gaps = (0.05,) * len(EDGES)
 AFTER_REPLY: Gaps = (0.42, 0.54, 0.64, 0.69, 0.76, 0.80, 0.82, 0.83, 0.85, 0.87, 0.885, 0.90, 0.91, 0.92)
 AFTER_TOOL_CALL: Gaps = (0.965, 0.975, 0.981, 0.984, *[0.988] * 10)
 SHARED_PREFIX: Gaps = (0.38, 0.47, 0.55, 0.60, 0.67, 0.73, 0.77, 0.80, 0.83, 0.86, 0.88, 0.905, 0.92, 0.95)
@@ -58,7 +59,7 @@ class Rhythm(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return [(count + weight * believed) / total for count, believed in zip(returned, belief, strict=True)]
 
     def pace(self, belief: Gaps, weight: float) -> Gaps:
-        """Like `gaps`, but the chance of never returning stays as believed: a live conversation cannot tell."""
+        """Like `gaps`, but the chance of no return stays as believed: a live conversation cannot tell it."""
         if not self.waits:
             return belief
         scale = belief[-1] / (sum(self.returns) + weight * belief[-1])

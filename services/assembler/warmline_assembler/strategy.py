@@ -19,7 +19,7 @@ from warmline_assembler.turn import Turn
 
 _LIKELY = 0.5
 # An hour's entry can carry five-minute ones but not the reverse, so a close call goes to the hour.
-_WORTH_OF_CHOICE = 1.08
+_WORTH_OF_CHOICE = 0.3
 _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
 
 
@@ -71,9 +71,7 @@ def added_markers(
     if turn.classic:
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
     else:
-        stretches = _stretches(
-            turn, past, memory, prompt, prefixes, marks, tariff, max(warm, default=0) <= marks.head
-        )
+        stretches = _stretches(turn, past, memory, prompt, prefixes, marks, tariff)
         spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=max(warm, default=0))
         wanted = wishes(
             stretches, spares, warm, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
@@ -122,7 +120,6 @@ def _stretches(
     prefixes: Prefixes,
     marks: Landmarks,
     tariff: Tariff,
-    is_cold: bool,
 ) -> list[Stretch]:
     own = timing.conversation_outlook(memory, turn.now)
     shared_end, survival = marks.shared, dict(marks.survival)
@@ -140,8 +137,8 @@ def _stretches(
         else:
             outlook = timing.use_outlook(memory, turn.now) if position <= shared_end else own
             gains = write_gains(tariff, Outlook(outlook.next_gap, outlook.later_gaps, chance))
-            if is_cold and TTL_1H in gains:
-                gains[TTL_1H] *= _WORTH_OF_CHOICE
+            if position <= shared_end and gains.get(TTL_1H, 0) > 0:
+                gains[TTL_1H] += _WORTH_OF_CHOICE
         stretches[end] = Stretch(end, gains)
     return list(reversed(stretches.values()))
 

@@ -49,7 +49,7 @@ def count_wait(memory: Memory, now: float, history: Sequence[Block]) -> None:
     conversation, habits, tenant = memory.conversation, memory.habits, memory.tenant
     if conversation.turns == 1:
         # Openings differ widely in size, and the large ones decide the bill.
-        conversation.opening_weight = min(3.0, max(0.2, tokens_in(history) / _TYPICAL_OPENING_TOKENS))
+        conversation.opening_weight = min(3.0, max(0.5, tokens_in(history) / _TYPICAL_OPENING_TOKENS))
         habits.after_opening = habits.after_opening.began(now, conversation.opening_weight)
     else:
         habits.after_reply, tenant.after_reply = habits.after_reply.began(now), tenant.after_reply.began(now)
@@ -102,6 +102,8 @@ def need_outlook(memory: Memory, now: float) -> Outlook:
 
 def _after_opening(memory: Memory, now: float) -> Gaps:
     openings = memory.habits.after_opening
+    if memory.conversation.turns == 1 and memory.conversation.is_side_request:
+        return openings.gaps(rhythm.AFTER_SIDE_REQUEST, _BELIEF_WEIGHT, now)
     if memory.conversation.turns == 1 and memory.conversation.last_reply >= 0:  # It began before we saw it.
         return openings.gaps(_tempered(rhythm.AFTER_REPLY, memory, now), _BELIEF_WEIGHT, now)
     return openings.gaps(_tempered(rhythm.AFTER_OPENING, memory, now), _BELIEF_WEIGHT, now, _OPENINGS_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Why a request missed: first from how it differs from the one before, then from what the provider reports."""
+"""Why a request missed: from how it differs from the one before, and from what the provider reports."""
 
 import msgspec
 

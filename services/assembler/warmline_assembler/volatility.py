@@ -1,8 +1,8 @@
 """Learns which system lines keep changing, by comparing one conversation's successive requests.
 
-A changed line is known by its places: its label, its section, its own text, and the lines around it. One change
-only makes those places suspect, and the line stays: it may be a real edit. A second change soon after makes
-the most specific of them volatile, and whatever is found there is moved from then on.
+A changed line is known by its places: its label, its section, its own text, and the lines around it. One
+change only makes those places suspect, and the line stays: it may be a real edit. A second change soon after
+makes the most specific of them volatile, and whatever is found there is moved from then on.
 """
 
 from array import array
@@ -83,9 +83,12 @@ def _learn(
 ) -> None:
     repeated = known.union(suspects)
     explained = set()  # A line that went needs no reason of its own if its replacement has one.
+    cleared: set[int] = set()  # Suspected for a change that now has a better explanation.
     for change in sorted(changes, key=lambda change: change.line is None):
         own = next((place for place in change.own_places if place in places or place in repeated), None)
         if own is not None:
+            if own not in places:
+                cleared.update(change.neighbours)
             places.add(own)
             explained.add(change.neighbours)
         elif change.line is None and change.neighbours in explained:
@@ -94,6 +97,8 @@ def _learn(
             places.update(change.neighbours)
         else:
             suspects.update(dict.fromkeys(change.own_places + change.neighbours, turn))
+    for place in cleared:
+        suspects.pop(place, None)
 
 
 def _changes(lines: Sequence[Line], sections: list[Section], before: Sequence[int]) -> Iterator[_Change]:

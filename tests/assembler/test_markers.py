@@ -1,0 +1,118 @@
+import pytest
+
+from tests.assembler.harness import MARK, MARK_1H, assistant, request, text, user
+from tests.support import prose
+from warmline.v1 import common_pb2 as pb
+from warmline_cli.simulator import Ledger
+
+PERSONA = prose(3000)
+LONG = [turn(prose(200, f"{turn.__name__} {n}")) for n in range(12) for turn in (user, assistant)]
+THINKING = {"type": "thinking", "thinking": "hm", "signature": "elsewhere"}
+
+
+def picture(data):
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+
+@pytest.mark.parametrize("own", [1, 2, 3, 4])
+async def test_the_clients_markers_stay_and_the_total_is_at_most_four(bench, own):
+    system = [text(prose(1200, n), **MARK) for n in range(own)]
+    sent = await bench.send(request(system, [*LONG, user("go")]))
+
+    assert sent.body["system"] == system
+    assert min(own + 1, 4) <= len(sent.ttls) <= 4
+
+
+async def test_no_hour_follows_the_clients_five_minutes(start_bench):
+    bench = await start_bench(ttl="1h")
+    sent = await bench.send(request([text(PERSONA, **MARK)], [*LONG, user("go")]))
+
+    assert len(sent.ttls) > 1 and set(sent.ttls) == {"5m"}
+
+
+async def test_no_five_minutes_precede_the_clients_hour(start_bench):
+    bench = await start_bench(ttl="5m")
+    sent = await bench.send(request(PERSONA, [user([text("hi", **MARK_1H)]), *LONG[1:], user("go")]))
+
+    assert sent.ttls == sorted(sent.ttls) and sent.ttls[-1] == "5m"
+
+
+async def test_empty_text_is_passed_over_for_the_picture_before_it(bench):
+    sent = await bench.send(request(PERSONA, [*LONG, user([picture("AAAA"), text("")])]))
+
+    assert "cache_control" in sent.blocks[-2] and sent.blocks[-1] == text("")
+
+
+async def test_thinking_is_never_marked_or_changed(bench):
+    messages = [*LONG, user("go"), assistant([text("So"), THINKING]), user([text("")])]
+    sent = await bench.send(request(PERSONA, messages))
+
+    assert "cache_control" in sent.blocks[-3] and sent.blocks[-2] == THINKING
+
+
+@pytest.mark.parametrize(("model", "marked"), [("claude-sonnet-4-5", True), ("claude-haiku-4-5", False)])
+async def test_a_prefix_under_the_models_minimum_gets_no_marker(bench, model, marked):
+    sent = await bench.send(request(PERSONA, [user("hi")], model=model))
+
+    assert bool(sent.ttls) == marked
+    assert sent.observed.verdict == (pb.VERDICT_BUILDING if marked else pb.VERDICT_UNDER_MINIMUM)
+
+
+async def test_a_turn_of_more_than_twenty_blocks_still_finds_the_previous_entry(bench):
+    first = await bench.send(request(PERSONA, [*LONG, user("go")]))
+    flood = [text(f"part {n}") for n in range(30)]
+    second = await bench.send(request(PERSONA, [*LONG, user("go"), assistant("Send it."), user(flood)]))
+
+    assert second.usage.read == first.usage.written
+
+
+async def test_another_picture_is_another_prefix(bench):
+    def about(data):
+        return request(PERSONA, [user([picture(data), text("What is it?")]), *LONG[1:], user("And?")])
+
+    _, same, other = [await bench.send(about(data)) for data in ("AAAA", "AAAA", "BBBB")]
+    assert same.layout.expected.read_tokens > 2 * other.layout.expected.read_tokens
+    assert same.read_share > 0.99 > other.read_share
+
+
+async def test_a_second_question_about_one_document_reads_it(bench):
+    document = text(prose(8000, "contract"))
+    await bench.send(request("Be brief.", [user([document, text("Who signs?")])]))
+
+    assert (await bench.send(request("Be brief.", [user([document, text("When?")])]))).read_share > 0.99
+
+
+async def test_a_renamed_model_gets_markers(bench):
+    assert (await bench.send(request(PERSONA, [user("hi")], model="house-special"))).ttls
+
+
+@pytest.mark.parametrize(("limit", "ttls"), [(pb.TTL_5M, {"5m"}), (pb.TTL_NONE, set())])
+async def test_the_routes_limit_beats_the_setting(start_bench, limit, ttls):
+    bench = await start_bench(ttl="1h")
+    bench.route = pb.Route(max_ttl=limit)
+
+    assert set((await bench.send(request(PERSONA, [user("hi")]))).ttls) == ttls
+
+
+async def test_openais_breakpoint_goes_ahead_of_a_clock_note_and_reads_grow(start_bench):
+    bench = await start_bench(ledger=Ledger("openai"))
+    bench.route = pb.Route(mode=pb.MODE_OAI_PASSTHROUGH, dialect=pb.DIALECT_CHAT, openai_cache_fields=True)
+
+    def with_clock(turn, history):
+        messages = [{"role": "system", "content": PERSONA}, *history, user(f"[It is 09:{turn:02}]")]
+        return {"model": "gpt-5.6", "messages": messages}
+
+    sent = await bench.chat(8, with_clock, words=400)
+    reads = [each.usage.read for each in sent[3:]]
+    assert reads == sorted(set(reads)) and sent[-1].read_share > 0.9
+    assert sent[-1].body["messages"][-1] == user("[It is 09:07]")
+
+
+async def test_a_tidy_openai_client_keeps_its_strings(start_bench):
+    bench = await start_bench(ledger=Ledger("openai"))
+    bench.route = pb.Route(mode=pb.MODE_OAI_PASSTHROUGH, dialect=pb.DIALECT_CHAT, openai_cache_fields=True)
+    system = {"role": "system", "content": PERSONA}
+    sent = await bench.chat(3, lambda _, history: {"model": "gpt-5.6", "messages": [system, *history]})
+
+    assert all(isinstance(message["content"], str) for message in sent[-1].body["messages"])
+    assert sent[-1].read_share > 0.9 and sent[0].body["prompt_cache_key"] == sent[-1].body["prompt_cache_key"]
