@@ -57,7 +57,7 @@ async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Run
             probes.ready = False
             await health_service.enter_graceful_shutdown()
             await asyncio.sleep(settings.cluster.drain_seconds)
-            web.should_exit = True
+            web.stopping.set()
             await asyncio.gather(answering, rpc.stop(settings.cluster.grace_seconds))
 
 
@@ -142,6 +142,10 @@ class _WebServer(uvicorn.Server):
             timeout_graceful_shutdown=round(settings.cluster.grace_seconds),
         )
         super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.stopping.wait()  # uvicorn's own wakes ten times a second.
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -225,3 +225,13 @@ async def test_observing_sends_the_clients_bytes_and_estimates_the_saving(start_
     await gateway.settle()
     assert (await gateway.totals())["saved_usd"] == 0
     assert int(re.findall(r"would have read about (\d+)", caplog.text)[-1]) > 2500
+
+
+async def test_after_sigterm_the_gateway_is_unready_but_answers_until_it_has_drained(start_processes):
+    gateway = await start_processes(cluster={"drain_seconds": 600})
+    gateway.processes["router"].signal(signal.SIGTERM)
+    await eventually(lambda: "Stopping" in gateway.processes["router"].log())
+    assert (await gateway.http.get("/readyz")).status_code == 503
+    response = await gateway.post(messages_body())
+    assert (response.status_code, response.headers["connection"]) == (200, "close")
+    assert await gateway.processes["router"].stop() == -signal.SIGTERM

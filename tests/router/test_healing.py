@@ -77,6 +77,12 @@ async def test_errors_of_size_or_account_are_not_stepped_down(start_gateway, mes
     assert len(gateway.provider.received) == 1
 
 
+async def test_a_refusal_of_our_field_is_healed_whatever_text_it_quotes(start_gateway):
+    gateway = await start_gateway(ttl="5m")
+    gateway.provider.script(Fail(422, "cache_control is not permitted; input: 'What is my API key quota?'"))
+    assert await attempts(gateway) == ["5m", "none"]
+
+
 async def test_a_prompt_that_only_the_daily_text_makes_too_long_goes_without_it(start_gateway, tmp_path):
     (tmp_path / "gateway-bp2-daily.txt").write_text(prose(2000, 5))
     gateway = await start_gateway()

@@ -1,10 +1,13 @@
-"""A router and its services on separate sockets: trust between them, and usage while stats is away."""
+"""A router and its services on separate sockets: TLS, start-up, and usage while stats is away."""
 
+import asyncio
 import datetime
 import ipaddress
+import ssl
 
 import grpc
 import pytest
+import uvloop
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -12,7 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.gateway import Gateway
 from tests.router.bodies import messages_body
 from tests.support import eventually, free_port
-from warmline.errors import Misconfigured
+from warmline.errors import Misconfigured, Unavailable
+from warmline.provider import Provider
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline.v1.stats_pb2 import GetPageRequest
@@ -101,3 +105,29 @@ async def test_a_port_that_is_taken_stops_start_up_and_names_the_setting(start_g
     for setting, address in (("http_port", gateway.url), ("grpc_port", gateway.grpc_address)):
         with pytest.raises(Misconfigured, match=setting):
             await start_gateway(**{setting: int(address.rpartition(":")[2])})
+
+
+def test_an_upstream_is_reached_over_tls_only_if_its_certificate_is_trusted(tmp_path, monkeypatch):
+    tls, context = self_signed(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls["tls_cert"], tls["tls_key"])
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\nping")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\npong")
+        writer.close()
+
+    async def ask():
+        server, provider = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context), Provider()
+        try:
+            reply = await provider.send(
+                f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}", {}, b"ping"
+            )
+            return await reply.read()
+        finally:
+            server.close()
+            await provider.close()
+
+    with pytest.raises(Unavailable, match="certificate"):
+        uvloop.run(ask())
+    monkeypatch.setenv("SSL_CERT_FILE", str(tls["tls_ca"]))
+    assert uvloop.run(ask()) == b"pong"

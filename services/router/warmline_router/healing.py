@@ -23,6 +23,8 @@ _TOO_LONG = re.compile(
 _ABOUT_THE_ACCOUNT = re.compile(
     rb"api.?key|authenticat|unauthori[sz]ed|rate.?limit|usage limit|quota|credit balance", re.IGNORECASE
 )
+# An error may quote the request, and so hold any words at all. Naming a field of ours outweighs them.
+_OUR_FIELDS = re.compile(rb"cache_control|prompt_cache_|stream_options|metadata\.user_id|session_id|clear_at")
 _ERROR_BYTES = 4096
 
 
@@ -46,9 +48,10 @@ def next_step(step: Step, layout: AssembleResponse | None, is_edited: bool, erro
     own = replace(step, own=True, unbind=UNBIND_UNSPECIFIED) if is_edited and not step.own else None
     if _BOUND.search(error) and not step.unbind:
         return replace(step, unbind=UNBIND_DROP_BLOCK)
-    if _TOO_LONG.search(error):
+    cause = b"" if _OUR_FIELDS.search(error) else error
+    if _TOO_LONG.search(cause):
         return own if layout and _ADDS_TEXT.intersection(layout.edits) else None
-    if _ABOUT_THE_ACCOUNT.search(error):
+    if _ABOUT_THE_ACCOUNT.search(cause):
         return None
     if step.unbind == UNBIND_DROP_BLOCK:
         return replace(step, unbind=UNBIND_STRIP)

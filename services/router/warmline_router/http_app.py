@@ -39,7 +39,7 @@ class HttpApp:
     def __init__(self, router: Router, probes: Probes | None = None) -> None:
         self._router, self._probes = router, probes or Probes()
         self._settings, self._gate = router.runtime.settings, router.runtime.gate
-        self._side_calls = SideCalls(router.pipeline, router.runtime.provider)
+        self._side_calls = SideCalls(router.pipeline, router.runtime)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path = _VERSION.sub("", scope["path"], count=1).rstrip("/")
@@ -49,12 +49,12 @@ class HttpApp:
         dialect = _DIALECTS.get(path) or (
             DIALECT_MESSAGES if "anthropic-version" in headers else DIALECT_CHAT
         )
-        client = _Client(receive, send)
+        client = _Client(receive, send, self._probes)
         try:
             client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
             if scope["method"] == "OPTIONS":
                 await client.send(Response(200, browsers.preflight(headers), b""))
-            elif path in _PAGES:
+            elif path in _PAGES and scope["method"] in ("GET", "HEAD"):
                 await self._show(scope, path, headers, client)
             else:
                 await self._proxy(scope, path, dialect, headers, client)
@@ -82,14 +82,10 @@ class HttpApp:
             await client.relay(self._router.pipeline.answer(request))
         elif method == "GET" and path == "/models":
             await client.relay(_only(self._side_calls.models(request)))
-        elif (
-            path in _DIALECTS
-            or ".." in path
-            or not ("/v1/" in scope["path"] or method == "POST" or path.startswith("/models/"))
-        ):
-            raise NotFound(f"no such endpoint: {method} {path[:200]}")
-        else:
+        elif _may_be_the_providers(path, scope):
             await client.relay(self._side_calls.forward(request, method, quote(path, safe="/:@")))
+        else:
+            raise NotFound(f"no such endpoint: {method} {scope['path'][:200]}")
 
     async def _show(self, scope: Message, path: str, headers: dict[str, str], client: "_Client") -> None:
         if not path:  # Also answers the probe that some clients send to a base address.
@@ -119,13 +115,15 @@ class HttpApp:
 
 
 class _Client:
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self.receive, self.send_message = receive, send
+    def __init__(self, receive: Receive, send: Send, probes: Probes) -> None:
+        self.receive, self.send_message, self._probes = receive, send, probes
         self.extra_headers: dict[str, str] = {}
         self.has_started = False
 
     async def send(self, response: Response) -> None:
         self.has_started, headers = True, response.headers | self.extra_headers
+        if not self._probes.ready:  # The client then reconnects, to a replica that is staying.
+            headers["connection"] = "close"
         if response.body is None:
             await asgi.start(self.send_message, response.status, headers)
         else:
@@ -155,6 +153,11 @@ class _Client:
     async def _expire_on_departure(self, patience: asyncio.Timeout) -> None:
         await self.receive()
         patience.reschedule(0)
+
+
+def _may_be_the_providers(path: str, scope: Message) -> bool:
+    looks_like_an_api = "/v1/" in scope["path"] or scope["method"] == "POST" or path.startswith("/models/")
+    return looks_like_an_api and path not in _DIALECTS and path not in _PAGES and ".." not in path
 
 
 async def _only(response: Awaitable[Response]) -> _Parts:

@@ -9,7 +9,8 @@ from warmline import dialects, jsonio
 from warmline.errors import InvalidRequest, NotFound, Unavailable
 from warmline.hosts import Host
 from warmline.jsonio import Json
-from warmline.provider import Provider, Reply
+from warmline.provider import Reply
+from warmline.runtime import Runtime
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline_router import headers, outgoing
 from warmline_router.healing import REFUSALS
@@ -19,13 +20,14 @@ from warmline_router.pools import pick
 
 _PINS = ("metadata", "session_id", "provider", "cache_salt")  # Counting refuses them.
 # Other endpoints, such as files and batches, would show one tenant what another stored with the same key.
-_OPEN_TO_CONFIGURED_KEYS = ("/embeddings", "/completions", "/responses/compact", "/responses/input_tokens")
+_SAFE_TO_SHARE = ("/embeddings", "/completions", "/responses/compact", "/responses/input_tokens")
 _LISTING_SECONDS = 20
 
 
 class SideCalls:
-    def __init__(self, pipeline: Pipeline, provider: Provider) -> None:
-        self._pipeline, self._hosts, self._provider = pipeline, pipeline.hosts, provider
+    def __init__(self, pipeline: Pipeline, runtime: Runtime) -> None:
+        self._pipeline, self._hosts, self._provider = pipeline, pipeline.hosts, runtime.provider
+        self._is_shared = runtime.settings.needs_keys
 
     async def count_tokens(self, request: Request) -> Response:
         """Counts what would really be sent, and changes nothing."""
@@ -65,9 +67,9 @@ class SideCalls:
         model = path.removeprefix("/models/") if path.startswith("/models/") else _model_in(request.body)
         pool = self._hosts.pool(model[:512], request.dialect, request.caller.provider_key)
         host = pick(pool, request.caller.tenant).host
-        is_open = path in _OPEN_TO_CONFIGURED_KEYS or (method == "GET" and path.startswith("/models/"))
-        if headers.uses_configured_key(request, host) and not is_open:
-            raise NotFound("Warmline does not serve this endpoint with a configured key")
+        is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
+        if not is_open and (self._is_shared or headers.uses_configured_key(request, host)):
+            raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
         reply = await self._send(request, host, method, path)
         try:
             yield Response(reply.status, headers.for_client(reply.headers), None)
