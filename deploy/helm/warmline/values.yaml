@@ -1,0 +1,82 @@
+image:
+  repository: warmline
+  tag: "" # Unset: the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The names of Secrets that you create. The chart holds no secret itself.
+secrets:
+  name: warmline
+  masterKey: master-key # The entry with 32 or more random characters.
+  databaseUrl: database-url # The entry with postgresql://user:password@host/database.
+  # Its entries become environment variables, for `api_key_env`, in the pods that call providers.
+  providerKeys: ""
+
+# warmline.toml, as YAML. Once `daily` has a template, files or urls, a CronJob refreshes BP2 on its schedule.
+config: {}
+# Text files by name, put beside warmline.toml: a daily template and its sources.
+files: {}
+
+# Between the router and the other services.
+tls:
+  mode: none # none, tls or mtls
+  # Holds tls.crt, tls.key and ca.crt. The certificate names <release>-<service>.<namespace>.svc.
+  secretName: ""
+
+# The router's Service.
+service:
+  type: ClusterIP
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Who may read the metrics of the services behind the router, as NetworkPolicy peers.
+  scrapers: []
+
+# For the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+  gatewayKey: metrics-key # The entry of the Secret above with a gateway key. The router's /metrics needs one.
+
+migration:
+  enabled: true
+daily:
+  enabled: true
+
+# Any of these can be set again for one service.
+defaults:
+  enabled: true
+  image: {} # Laid over `image`, to upgrade one service alone.
+  config: {} # Laid over `config`.
+  env: []
+  replicas: 2
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 10
+    cpuPercent: 70
+  maxUnavailable: 1 # The disruption budget.
+  drainSeconds: 10 # After SIGTERM: unready but still listening.
+  graceSeconds: 600 # Then: how long open calls may take.
+  resources:
+    requests: { cpu: 250m, memory: 192Mi }
+    limits: { memory: 1Gi }
+  dataSize: 1Gi # Spooled usage, the daily file and the embedding model.
+  # Who else may call it, as NetworkPolicy peers. The router admits everyone until this is set.
+  clients: []
+  address: "" # Where the router finds it, if not in this release.
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+
+services:
+  router:
+    resources:
+      requests: { cpu: 500m, memory: 256Mi }
+  assembler: {}
+  summarizer: {}
+  stats: {}
+  answers:
+    resources:
+      requests: { memory: 384Mi }
