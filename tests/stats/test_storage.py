@@ -65,7 +65,7 @@ async def test_roll_ups_agree_with_the_rows_for_any_range_filter_and_grouping(op
             found[group.key] += group.totals.read_tokens
         assert found == expected
         assert stats.totals.read_tokens == expected.total()
-        assert sum(step.totals.read_tokens for step in stats.timeline) == expected.total()
+        assert sum(step.cost_usd for step in stats.timeline) == pytest.approx(expected.total() / 1e7)
 
 
 async def test_a_call_counts_once_however_many_replicas_are_sent_it(open_books, database_url):

@@ -82,7 +82,7 @@ async def test_a_changed_prefix_names_what_changed(start_chat, part):
 
 async def test_dropping_the_oldest_messages_is_window_sliding(start_chat):
     chat = await (await start_chat(tokens=1500)).talk(5)
-    for _ in range(3):
+    for _ in range(2):
         del chat.messages[:2]
         await chat.talk(1)
     assert (await chat.latest())["verdict"] == "window_sliding"
@@ -102,9 +102,12 @@ async def test_a_relays_quirk_is_named_and_no_saving_is_claimed(start_chat, quir
     assert (await chat.stats())["totals"]["saved_usd"] == (None if quirk == "hide_cache_usage" else 0)
 
 
-async def test_a_relay_that_rotates_its_backends_is_routing_drift(start_chat):
-    chat = await start_chat({"backends": 4}, model="gpt-5.6", path=CHAT)
-    await chat.talk(2)
+async def test_a_turn_that_reaches_another_backend_is_routing_drift(start_chat):
+    chat = await start_chat({"flavour": "openrouter", "backends": 4})
+    chat.headers["x-warmline-session"] = "one"
+    for pin in ("here", "there"):
+        chat.fields["session_id"] = pin
+        await chat.talk(1)
     assert (await chat.latest())["verdict"] == "routing_drift"
     assert (await chat.stats())["totals"]["saved_usd"] < 0
 

@@ -11,6 +11,7 @@ from warmline.v1 import stats_pb2 as pb
 from warmline_stats.accounting import STORED_LAYERS
 
 _FEWEST_COLUMNS = 24
+_TICK_GAPS = [int(hours * 3600) for hours in (0.5, 1, 2, 3, 6, 12, 24, 48, 96, 168, 336, 672)]
 _NARROWEST_BLOCK = 9  # Room for its name.
 _BLOCK_NAMES: dict[int, str] = {
     common.BLOCK_KIND_BP1: "BP1",
@@ -34,13 +35,17 @@ class BlockBar(NamedTuple):
     width: float
     spans: list[Span]  # In percent of the block.
 
+    @property
+    def behind_name(self) -> str:
+        return next((span.kind for span in self.spans if span.start + span.length > 5), "plain")
+
 
 class Column(NamedTuple):
     start: float
     width: float
     spans: list[Span]  # From the top.
     when: str
-    totals: pb.Totals
+    step: pb.Step
 
 
 class Chart(NamedTuple):
@@ -88,9 +93,7 @@ def _fitted(blocks: Sequence[common.Block], prompt: int, plain: int) -> list[tup
 
 def chart(stats: pb.GetStatsResponse) -> Chart | None:
     """Each column is what was paid, with the saving on top. A loss is the top part of what was paid."""
-    tallest = max(
-        (step.totals.cost_usd + max(step.totals.saved_usd, 0) for step in stats.timeline), default=0
-    )
+    tallest = max((step.cost_usd + max(step.saved_usd, 0) for step in stats.timeline), default=0)
     if tallest <= 0:
         return None
     top, seconds, first = _round_up(tallest), stats.step_seconds, stats.timeline[0].start
@@ -98,17 +101,23 @@ def chart(stats: pb.GetStatsResponse) -> Chart | None:
     first = stats.timeline[-1].start - (count - 1) * seconds
     columns = []
     for step in stats.timeline:
-        cost, saved = step.totals.cost_usd / top * 100, step.totals.saved_usd / top * 100
+        cost, saved = step.cost_usd / top * 100, step.saved_usd / top * 100
         paid = max(cost + min(saved, 0), 0)
         spans = [
             Span("paid", 100 - paid, paid),
             Span("saved" if saved > 0 else "lost", 100 - paid - abs(saved), abs(saved)),
         ]
         left = ((step.start - first) / seconds + 0.12) / count * 100
-        columns.append(Column(left, 76 / count, spans, _time(step.start, seconds, dated=True), step.totals))
-    places = (round((count - 1) * part / 8) for part in (1, 3, 5, 7))
+        columns.append(Column(left, 76 / count, spans, _time(step.start, seconds, dated=True), step))
+    gap = next(
+        (gap for gap in _TICK_GAPS if count * seconds <= 5 * gap and not gap % seconds), count // 4 * seconds
+    )
     dated = count * seconds > 86_400
-    ticks = [((at + 0.5) / count * 100, _time(first + at * seconds, seconds, dated=dated)) for at in places]
+    ticks = [
+        ((at + 0.5) / count * 100, _time(start, gap, dated=dated))
+        for at in range(count - 1)
+        if not (start := first + at * seconds) % gap
+    ]
     return Chart(columns, top, ticks)
 
 

@@ -46,9 +46,12 @@ class Reader:
     def sums(self, *keys: str) -> dict[Key, Tally]:
         return {key: added_up(parts) for key, parts in self._parts(keys, Tally._fields).items()}
 
-    def sums_over_time(self, step_ms: int) -> dict[int, Tally]:
-        parts = self._parts((), Tally._fields, step_ms)
-        return {start: added_up(parts[start,]) for (start,) in sorted(parts)}
+    def sums_over_time(self, step_ms: int, measures: Sequence[str] = Tally._fields) -> dict[int, Tally]:
+        """Oldest first. The fewer the measures, the quicker."""
+        return {
+            start: Tally(**dict(zip(measures, map(sum, zip(*parts, strict=True)), strict=True)))
+            for (start,), parts in sorted(self._parts((), measures, step_ms).items())
+        }
 
     def busiest(self, key: str) -> list[str]:
         counts = {
@@ -59,7 +62,7 @@ class Reader:
 
     def extent(self, step_ms: int) -> tuple[int, int]:
         """From the start of the first step that has calls to the end of the last one."""
-        starts = [start for (start,) in self._parts((), ("calls",), step_ms)] or [0]
+        starts = list(self.sums_over_time(step_ms, ("calls",))) or [0]
         return min(starts), max(starts) + step_ms
 
     def latest_sessions(self, limit: int) -> tuple[list[Key], bool]:

@@ -18,6 +18,7 @@ from warmline_stats.tiers import DAY, HOUR, MINUTE, WEEK
 _DEFAULT_LIMIT = 50
 _HIGHEST_LIMIT = 1000
 _MOST_STEPS = 92
+_STEP_MEASURES = ("calls", "requests", "failed", "cost_usd", "saved_usd", "unknown_cost", "unknown_saving")
 _LOOKUP_ORDER = (*STORED_LAYERS, pb.LAYER_UNSPECIFIED, pb.LAYER_KV)
 _COLUMNS = {pb.GROUP_BY_TENANT: "tenant", pb.GROUP_BY_MODEL: "model", pb.GROUP_BY_UPSTREAM: "upstream"}
 
@@ -36,8 +37,13 @@ def stats(reader: Reader, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
     if cells and request.timeline:
         step_ms = _step(reader)
         response.step_seconds = step_ms // 1000
-        for start, tally in reader.sums_over_time(step_ms).items():
-            response.timeline.add(start=start / 1000, totals=totals_of(tally))
+        for start, tally in reader.sums_over_time(step_ms, _STEP_MEASURES).items():
+            response.timeline.add(
+                start=start / 1000,
+                requests=int(tally.requests),
+                cost_usd=tally.if_cost_known(tally.cost_usd),
+                saved_usd=tally.if_saving_known(tally.saved_usd),
+            )
     return response
 
 
