@@ -43,7 +43,7 @@ def read(path: Path) -> Iterator[Call]:
         with path.open("rb") as file:
             for number, text in enumerate(iter(partial(file.readline, _MAX_LINE_BYTES), b""), 1):
                 try:
-                    if call := _parse(number, text.removeprefix(codecs.BOM_UTF8)):
+                    if call := parse(number, text.removeprefix(codecs.BOM_UTF8)):
                         yield call
                 except (ValueError, RecursionError) as error:
                     raise InvalidRequest(f"{path}, line {number}: {error}") from None
@@ -51,7 +51,7 @@ def read(path: Path) -> Iterator[Call]:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(number: int, text: bytes) -> Call | None:
+def parse(number: int, text: bytes) -> Call | None:
     if not text or text.isspace():
         return None
     if len(text) >= _MAX_LINE_BYTES - len(codecs.BOM_UTF8):

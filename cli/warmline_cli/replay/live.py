@@ -1,16 +1,80 @@
 """A replay against a real upstream: Warmline's policy alone, once."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import httpx
 
+from warmline.auth import LOCAL_TENANT, Caller
 from warmline.clock import VirtualClock
+from warmline.errors import Misconfigured
+from warmline.prices import PriceList
+from warmline.prompt import BYTES_PER_TOKEN
 from warmline.provider import _Network
-from warmline.settings import Settings
-from warmline.trace import Call
-from warmline_cli.replay.player import Failure, open_player
+from warmline.settings import LOOPBACK_HOSTS, Settings
+from warmline.trace import PSEUDONYM, Call
+from warmline.v1.stats_pb2 import GetStatsRequest, Totals
+from warmline_cli.replay.player import Failure, open_player, throw_away
+from warmline_cli.replay.survey import Survey
 
 
-async def run(settings: Settings, calls: Iterable[Call], start: float) -> list[Failure]:
-    async with open_player(settings, VirtualClock(start), _Network()) as player:
-        return [failure async for failure in player.play(calls)]
+@dataclass(frozen=True)
+class Outcome:
+    totals: Totals
+    failures: list[Failure]
+
+
+def warning_for(settings: Settings, found: Survey) -> str:
+    """What the user must agree to first. Empty if every upstream is on this machine."""
+    hosts = [(urlsplit(each.url).hostname or "", each.api_key_env) for each in settings.upstreams]
+    if not (remote := {host: key for host, key in hosts if host not in LOOPBACK_HOSTS}):
+        return ""
+    if found.has_pseudonyms and not all(remote.values()):
+        raise Misconfigured(
+            f"{found.path} holds pseudonyms, not keys. Put a real key in an environment variable, "
+            "and name that with --key-env"
+        )
+    return (
+        f"This sends {found.requests:,} requests, with their conversations, to {', '.join(remote)}.\n"
+        f"{_cost(PriceList(settings.prices), found, next(iter(remote)))}\n"
+        "Replies, summaries and pings come on top. A real provider ignores the virtual clock."
+    )
+
+
+def _cost(prices: PriceList, found: Survey, host: str) -> str:
+    plain = written = 0.0
+    for model, size in found.bytes_by_model.items():
+        if (rates := prices.rates(model, host, found.last_at)) is None:
+            tokens = found.bytes_by_model.total() // BYTES_PER_TOKEN
+            return f"That is about {tokens:,} prompt tokens. The price of {model[:80]!r} is unknown."
+        plain += rates.input * size / BYTES_PER_TOKEN / 1e6
+        written += rates.write_1h * size / BYTES_PER_TOKEN / 1e6
+    return (
+        f"The prompts cost about ${plain:,.2f} uncached, and up to ${written:,.2f} if every write is wasted."
+    )
+
+
+async def run(settings: Settings, calls: Iterable[Call], start: float) -> Outcome:
+    with throw_away(settings) as apart:
+        async with open_player(apart, VirtualClock(start), WithoutPseudonyms(_Network())) as player:
+            failures = [failure async for failure in player.play(calls)]
+            operator = Caller(LOCAL_TENANT, is_operator=True)
+            stats = await player.router.peers.stats.wait_for("get_stats", GetStatsRequest(), operator)
+    return Outcome(stats.totals, failures)
+
+
+class WithoutPseudonyms(httpx.AsyncBaseTransport):
+    """Only a server on this machine sees pseudonyms, by which it can tell a trace's accounts apart."""
+
+    def __init__(self, inner: httpx.AsyncBaseTransport) -> None:
+        self._inner = inner
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if request.url.host not in LOOPBACK_HOSTS:
+            for name in [name for name, value in request.headers.items() if PSEUDONYM in value]:
+                del request.headers[name]
+        return await self._inner.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

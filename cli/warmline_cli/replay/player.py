@@ -24,15 +24,13 @@ from warmline_router.http_app import HttpApp
 from warmline_router.service import Router
 from warmline_summarizer.daily.file import FILE_NAME
 
-TIME_HEADER, LINE_HEADER = "x-replay-time", "x-replay-line"
-
 _AFTERMATH_SECONDS = 7 * 86_400  # Timers that keep setting new ones are followed no further.
 _PATIENT = ClusterSettings(deadline_seconds=600)  # A busy machine must not change the result.
 # They describe the first delivery, not the request.
 _STALE_HEADERS = ("host", "origin", "sec-fetch-", "content-length", "content-encoding", "x-replay-")
 
-# Background jobs start in a fresh context, so pings and summaries have no line.
-current_line: ContextVar[int | None] = ContextVar("current_line", default=None)
+# Background jobs start in a fresh context, so pings and summaries answer no call.
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +39,9 @@ class Failure:
     status: int
     message: str
 
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.status} {self.message}"
+
 
 class Player:
     def __init__(self, router: Router) -> None:
@@ -48,7 +49,7 @@ class Player:
         self._gateway = httpx.ASGITransport(HttpApp(router))
         self._gateway_keys: set[str] = set()
 
-    async def send(self, call: Call) -> httpx.Response:
+    async def _send(self, call: Call) -> httpx.Response:
         """A call that is dated before the previous one is played straight after it."""
         await self._runtime.advance_to(call.at)
         await self._admit(call)
@@ -58,19 +59,19 @@ class Player:
             if not name.startswith(_STALE_HEADERS)
         ]
         request = httpx.Request("POST", f"http://localhost{call.path}", headers=headers, content=call.body)
-        token = current_line.set(call.line)
+        token = current_call.set(call)
         try:
             response = await self._gateway.handle_async_request(request)
         finally:
-            current_line.reset(token)
+            current_call.reset(token)
         await response.aread()
         return response
 
     async def play(self, calls: Iterable[Call]) -> AsyncIterator[Failure]:
         """Sends every call, and then lets the remaining timers fire."""
         for call in calls:
-            if (response := await self.send(call)).is_error:
-                yield Failure(call.line, response.status_code, ascii(response.text[:300])[1:-1])
+            if (response := await self._send(call)).is_error:
+                yield Failure(call.line, response.status_code, repr(response.text[:300])[1:-1])
         await self._runtime.advance_to(self._runtime.clock.now() + _AFTERMATH_SECONDS)
         await self.router.pipeline.outbox.flush()
 
@@ -87,9 +88,9 @@ class Player:
 async def open_player(
     settings: Settings, clock: VirtualClock, upstream: httpx.AsyncBaseTransport
 ) -> AsyncIterator[Player]:
-    with throw_away(settings) as apart:
-        async with open_runtime(apart, clock=clock, transport=_Stamped(upstream, clock)) as runtime:
-            yield Player(build_router(runtime))
+    """`settings` come from `throw_away`."""
+    async with open_runtime(settings, clock=clock, transport=_Stamped(upstream, clock)) as runtime:
+        yield Player(build_router(runtime))
 
 
 @contextmanager
@@ -120,10 +121,9 @@ class _Stamped(httpx.AsyncBaseTransport):
         self._inner, self._clock = inner, clock
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        request.headers[TIME_HEADER] = repr(self._clock.now())
-        request.headers.pop(LINE_HEADER, None)
-        if (line := current_line.get()) is not None:
-            request.headers[LINE_HEADER] = str(line)
+        request.headers["x-replay-time"] = repr(self._clock.now())
+        if call := current_call.get():
+            request.headers["x-replay-line"] = str(call.line)
         return await self._inner.handle_async_request(request)
 
     async def aclose(self) -> None:

@@ -1,0 +1,159 @@
+"""The simulated providers behind a replay, and the bills that they keep."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import httpx
+
+from warmline.clock import Clock
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
+from warmline.prices import PriceList, Rates
+from warmline.profiles import profile_for
+from warmline.settings import Settings
+from warmline.settings.upstreams import Upstream
+from warmline_cli import simulator
+from warmline_cli.replay import replies
+from warmline_cli.replay.player import current_call
+from warmline_cli.simulator import Flavour, Ledger, Reply, SimulatedProvider, ToolCall, Usage
+from warmline_cli.simulator.formats.answer import output_tokens, within_limit
+from warmline_cli.simulator.rules import Dialect
+from warmline_cli.simulator.thinking import Binding
+
+ARRIVED, NO_CACHING = "arrived", "none"
+AUTOMATIC = {"automatic_5m": "5m", "automatic_1h": "1h"}
+
+# Where requests go when no upstream is configured. The names only select the simulated rules.
+USUAL_UPSTREAMS = [
+    Upstream(url="https://api.anthropic.com", models=("claude*",)),
+    Upstream(url="https://api.openai.com", models=("gpt-*", "o[0-9]*")),
+    Upstream(url="https://openrouter.ai", models=("*/*",)),
+    Upstream(url="https://relay.invalid"),
+]
+
+_SUMMARY_WORD = "and "  # One simulated token.
+
+
+@dataclass
+class Bill:
+    """What prompts cost, and the gateway's own calls. Replies to clients cost the same under every policy."""
+
+    usd: float = 0
+    is_priced: bool = True  # If not, a typical price stood in, and only shares mean anything.
+    requests: int = 0
+    prompt_tokens: int = 0
+    read_tokens: int = 0
+    own_calls: int = 0
+    own_usd: float = 0
+
+    def add(self, usage: Usage, usd: float, *, is_own: bool) -> None:
+        self.usd += usd
+        if is_own:
+            self.own_calls += 1
+            self.own_usd += usd
+        else:
+            self.requests += 1
+            self.prompt_tokens += usage.prompt
+            self.read_tokens += usage.read
+
+
+class Meter(httpx.AsyncBaseTransport):
+    """Answers for any host, without a socket. `with_baselines` also bills each request by other policies."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock,
+        tool_turns: Collection[str] = (),
+        *,
+        with_baselines: bool = False,
+    ) -> None:
+        self.bills: defaultdict[str, Bill] = defaultdict(Bill)
+        self.clock, self.tool_turns, self.with_baselines = clock, tool_turns, with_baselines
+        self.summary = _SUMMARY_WORD * settings.summaries.summary_tokens
+        self._prices = PriceList(settings.prices)
+        self._providers = {}
+        for upstream in settings.upstreams:
+            self._providers[httpx.URL(upstream.url).netloc] = _Provider(self, upstream, settings).transport()
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._providers[request.url.netloc].handle_async_request(request)
+
+    def charge(self, policy: str, usage: Usage, model: str, upstream: str) -> None:
+        now, bill = self.clock.now(), self.bills[policy]
+        if (rates := self._prices.rates(model, upstream, now, usage.prompt)) is None:
+            rates, bill.is_priced = self._prices.rates_or_typical(model, upstream, now), False
+        bill.add(usage, _cost(usage, rates), is_own=current_call.get() is None)
+
+
+class _Provider(SimulatedProvider):
+    def __init__(self, meter: Meter, upstream: Upstream, settings: Settings) -> None:
+        address = httpx.URL(upstream.url)
+        is_openrouter = address.host == "openrouter.ai" or (upstream.mode or settings.mode) == "or-blocks"
+        flavour: Flavour = "openrouter" if is_openrouter else "relay"
+        super().__init__(meter.clock.now, flavour=flavour, reply=self._reply, record=False)
+        self._meter, self._aliases = meter, upstream.aliases
+        self._name = upstream.name or address.netloc.decode()
+        self._automatic = {policy: Ledger(flavour) for policy in AUTOMATIC}
+
+    def bill(self, dialect: Dialect, headers: Mapping[str, str], body: Json, now: float) -> simulator.Bill:
+        model = self._aliases.get(body.get("model", "")) or body.get("model", "")
+        body = body | {"model": model}
+        bill = super().bill(dialect, headers, body, now)
+        call = current_call.get()
+        output = 0 if call else output_tokens(within_limit(Reply(self._meter.summary), body), thinks=False)
+        self._meter.charge(ARRIVED, replace(bill.usage, output=output), model, self._name)
+        if self._meter.with_baselines:
+            self._bill_baselines(dialect, headers, body, bill.usage)
+        if call and bill.binding:
+            return replace(bill, binding=_StandIn(model, replies.mark_of_reply_to(call.body), ""))
+        return bill
+
+    def _bill_baselines(self, dialect: Dialect, headers: Mapping[str, str], body: Json, sent: Usage) -> None:
+        model = body["model"]
+        self._meter.charge(NO_CACHING, Usage(sent.prompt), model, self._name)
+        must_ask = dialect == "messages" or (
+            self.flavour == "openrouter" and profile_for(model).takes_markers
+        )
+        bare = _unmarked(body) if must_ask else body
+        for policy, ttl in AUTOMATIC.items():
+            usage = sent
+            if must_ask:
+                asking = bare | {"cache_control": {"type": "ephemeral", "ttl": ttl}}
+                with suppress(InvalidRequest):
+                    bill = self._automatic[policy].bill(dialect, headers, asking, self.clock())
+                    bill.begin()
+                    usage = bill.usage
+            self._meter.charge(policy, usage, model, self._name)
+
+    def _reply(self, _body: Json) -> Reply:
+        if (call := current_call.get()) is None:
+            return Reply(self._meter.summary)
+        calls_tool = self._meter.tool_turns and replies.mark_of_reply_to(call.body) in self._meter.tool_turns
+        return Reply("Yes.", [ToolCall("tool")] if calls_tool else [])
+
+
+class _StandIn(Binding):
+    def sign(self, thought: str) -> str:
+        return self.prefix
+
+
+def _cost(usage: Usage, rates: Rates) -> float:
+    return (
+        usage.plain * rates.input
+        + usage.read * rates.read
+        + (usage.written - usage.written_1h) * rates.write_5m
+        + usage.written_1h * rates.write_1h
+        + usage.output * rates.output
+    ) / 1e6
+
+
+def _unmarked(item: Json) -> Json:
+    """A request, message or block without the client's own markers."""
+    bare = {name: value for name, value in item.items() if name != "cache_control"}
+    for name in ("tools", "system", "messages", "content"):
+        if isinstance(parts := bare.get(name), list):
+            bare[name] = [_unmarked(part) if isinstance(part, dict) else part for part in parts]
+    return bare

@@ -1,0 +1,119 @@
+"""Plays a trace under several policies at once, each in a process, against the simulated provider."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import SecretStr
+
+from warmline import trace
+from warmline.clock import VirtualClock
+from warmline.settings import Settings
+from warmline.settings.answers import AnswerSettings
+from warmline_cli.replay.meter import ARRIVED, USUAL_UPSTREAMS, Bill, Meter
+from warmline_cli.replay.player import Failure, open_player, throw_away
+from warmline_cli.replay.replies import resigned, tool_turns
+
+Key = TypeVar("Key", bound=Hashable)
+
+_MOST_PROCESSES = 8
+_PROGRESS_SECONDS = 0.1
+_STAND_IN_KEY = SecretStr("simulated")
+
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_shared: dict[str, Any] = {}  # In a worker: the count of requests played, and the signal to stop.
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    requests: int  # How many of the trace's first requests to play.
+    settings: Settings
+    is_direct: bool = False  # Without Warmline's edits. Such a run bills the baselines too.
+    model: str = ""  # In place of each request's own.
+
+
+@dataclass
+class Result:
+    bills: dict[str, Bill]
+    refused: int = 0
+    first_refusals: list[Failure] = field(default_factory=list)
+
+    @property
+    def bill(self) -> Bill:
+        return self.bills.get(ARRIVED, Bill())
+
+
+def policy(settings: Settings, **changes: object) -> Settings:
+    """Settings for a run. A configured key becomes a stand-in, since the simulated provider takes any."""
+    upstreams = [
+        each.model_copy(update={"api_key_env": "", "api_key": _STAND_IN_KEY}) if each.api_key_env else each
+        for each in settings.upstreams or USUAL_UPSTREAMS
+    ]
+    fixed = {"upstreams": upstreams, "observe": False, "answers": AnswerSettings()}
+    # A plain `Settings`, because the class that `load_settings` makes cannot go to another process.
+    return Settings.model_construct().model_copy(update=dict(settings) | fixed | changes)
+
+
+def play_all(runs: Mapping[Key, Run], on_progress: Callable[[int], object]) -> dict[Key, Result]:
+    """`on_progress` is told how many requests have been played so far."""
+    context = multiprocessing.get_context("spawn")
+    played, stopping = context.Value("q", 0), context.Event()
+    workers = min(len(runs), os.cpu_count() or 1, _MOST_PROCESSES)
+    with ProcessPoolExecutor(workers, context, _start_worker, (played, stopping)) as pool:
+        try:
+            futures = {key: pool.submit(_work, run) for key, run in runs.items()}
+            while wait(futures.values(), _PROGRESS_SECONDS).not_done:
+                on_progress(played.value)
+            return {key: future.result() for key, future in futures.items()}
+        finally:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(played: object, stopping: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent says when to stop, so folders are cleared up.
+    logging.getLogger().setLevel(logging.ERROR)
+    _shared.update(played=played, stopping=stopping)
+
+
+def _work(run: Run) -> Result:
+    return asyncio.run(_play(run))
+
+
+async def _play(run: Run) -> Result:
+    clock = VirtualClock(next(trace.read(run.path)).at)
+    calling_tools = tool_turns(() if run.is_direct else islice(trace.read(run.path), run.requests))
+    meter = Meter(run.settings, clock, calling_tools, with_baselines=run.is_direct)
+    result = Result(meter.bills)
+    with throw_away(run.settings) as settings:
+        async with open_player(settings, clock, meter) as player:
+            async for failure in player.play(_calls(run)):
+                result.refused += 1
+                result.first_refusals = [*result.first_refusals, failure][:3]
+    return result
+
+
+def _calls(run: Run) -> Iterator[trace.Call]:
+    for call in islice(trace.read(run.path), run.requests):
+        if _shared["stopping"].is_set():
+            return
+        body = resigned(call.body)
+        if run.model:
+            body = msgspec.json.encode({**_fields(body), "model": run.model})
+        # A stored answer would hide the prompt's cost, which is what is being compared.
+        headers = {name: value for name, value in call.headers.items() if name != "x-warmline-answers"}
+        yield call._replace(
+            body=body, headers=headers | ({"x-warmline-bypass": "on"} if run.is_direct else {})
+        )
+        with _shared["played"].get_lock():
+            _shared["played"].value += 1

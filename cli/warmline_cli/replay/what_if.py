@@ -1,0 +1,113 @@
+"""Which runs answer "what would my traffic cost?", and their results as one document."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from warmline.jsonio import Json
+from warmline.prices import PriceList
+from warmline.profiles import profile_for
+from warmline.settings import Settings
+from warmline.settings.summaries import SummarySettings
+from warmline_cli.replay.meter import ARRIVED, AUTOMATIC, NO_CACHING, USUAL_UPSTREAMS, Bill
+from warmline_cli.replay.runs import Result, Run, policy
+from warmline_cli.replay.survey import Survey
+
+Key = tuple[str, str]  # A model, empty for the trace's own, and a policy.
+
+DIRECT = "as_sent"
+WORTHWHILE_SHARE = 0.98
+
+_CLAUDE_MODELS = ("claude-opus-5-5", "claude-sonnet-4-6", "claude-haiku-4-5")
+_OPENAI_MODELS = ("gpt-5.6", "gpt-4o")
+_SAMPLE_BYTES = 40 << 20
+
+
+def classic(settings: Settings) -> Settings:
+    """The fixed layout alone: no summaries and no pings."""
+    return policy(settings, layout="classic", compaction=False, keep_warm=False)
+
+
+def plan(settings: Settings, found: Survey, models: Sequence[str]) -> dict[Key, Run]:
+    """Models that the user did not name get only the start of a large trace."""
+    runs = {
+        ("", DIRECT): Run(found.path, found.requests, policy(settings), is_direct=True),
+        ("", "classic"): Run(found.path, found.requests, classic(settings)),
+        ("", "warmline"): Run(found.path, found.requests, policy(settings)),
+    }
+    affordable = max(1, found.requests * _SAMPLE_BYTES // found.bytes_by_model.total())
+    requests = found.requests if models else min(found.requests, affordable)
+    summaries = SummarySettings(**settings.summaries.model_dump(exclude={"model", "upstream"}))
+    usual = policy(settings, upstreams=USUAL_UPSTREAMS, mode=None, summaries=summaries)
+    for model in models or _models_for(found.endpoints):
+        runs[model, DIRECT] = Run(found.path, requests, usual, is_direct=True, model=model)
+        if profile_for(model).takes_markers:
+            runs[model, "warmline_5m"] = Run(found.path, requests, _at_5m(usual), model=model)
+        runs[model, "warmline"] = Run(found.path, requests, usual, model=model)
+    return runs
+
+
+def _at_5m(settings: Settings) -> Settings:
+    return policy(settings, upstreams=[each.model_copy(update={"max_ttl": "5m"}) for each in USUAL_UPSTREAMS])
+
+
+def _models_for(endpoints: set[str]) -> tuple[str, ...]:
+    if "/v1/messages" in endpoints:
+        return _CLAUDE_MODELS
+    return _OPENAI_MODELS if "/v1/responses" in endpoints else _CLAUDE_MODELS + _OPENAI_MODELS
+
+
+def document(
+    settings: Settings, found: Survey, runs: Mapping[Key, Run], results: Mapping[Key, Result]
+) -> Json:
+    prices, policies = PriceList(settings.prices), _policies(results, "")
+    models = []
+    for model in dict.fromkeys(model for model, _ in runs if model):
+        rates, compared = prices.rates(model, "", found.last_at), _policies(results, model)
+        models.append(
+            {
+                "model": model,
+                "requests": runs[model, DIRECT].requests,
+                "min_tokens": profile_for(model).min_tokens,
+                "usd_per_million_tokens": rates and asdict(rates),
+                "policies": compared,
+                "caching_pays": _pays(compared),
+            }
+        )
+    return {
+        "simulated": True,
+        "requests": found.requests,
+        "seconds": found.last_at - found.first_at,
+        "out_of_order": found.out_of_order,
+        "policies": policies,
+        "caching_pays": _pays(policies),
+        "refusals": [str(failure) for failure in results["", "warmline"].first_refusals],
+        "models": models,
+    }
+
+
+def _policies(results: Mapping[Key, Result], model: str) -> dict[str, Json]:
+    direct = results[model, DIRECT]
+    uncached = direct.bills.get(NO_CACHING, Bill())
+    bills = {name: (direct, name) for name in (NO_CACHING, *AUTOMATIC)}
+    bills |= {name: (result, ARRIVED) for (of, name), result in results.items() if of == model}
+    return {
+        name: _figures(result.bills.get(which, Bill()), uncached, result.refused)
+        for name, (result, which) in bills.items()
+    }
+
+
+def _figures(bill: Bill, uncached: Bill, refused: int) -> Json:
+    return {
+        "usd": round(bill.usd, 6) if bill.is_priced else None,
+        "share": round(bill.usd / uncached.usd, 4) if uncached.usd else None,
+        "read_share": round(bill.read_tokens / max(1, bill.prompt_tokens), 4),
+        "own_calls": bill.own_calls,
+        "own_usd": round(bill.own_usd, 6) if bill.is_priced else None,
+        "refused": refused,
+    }
+
+
+def _pays(policies: Mapping[str, Json]) -> bool | None:
+    """`None` if nothing was billed."""
+    shares = [figures["share"] for figures in policies.values()]
+    return None if None in shares else bool(min(shares) < WORTHWHILE_SHARE)
