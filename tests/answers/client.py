@@ -1,8 +1,10 @@
 """A caller of the answers service."""
 
 import json
+import os
 from dataclasses import dataclass, replace
 
+import pytest
 import sqlalchemy as sa
 
 from tests.support import eventually
@@ -76,6 +78,10 @@ class Client:
         return (await self.call("Invalidate", pb.InvalidateRequest(**chosen))).answers
 
     async def with_model_loaded(self):
+        offered = "SELECT name FROM pg_available_extensions WHERE name = 'vector'"
+        if self.runtime.database.is_postgres and not await self.sql(offered):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("this PostgreSQL has no pgvector")
+
         async def searches():
             return (await self.peek("Is the model loaded?", profile="faq")).searched_by_meaning
 

@@ -9,6 +9,7 @@ from warmline.profiles import profile_for
 from warmline.v1.assembler_pb2 import AssembleResponse, ObserveRequest, ObserveResponse
 from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY, VERDICT_HIT, Usage
 from warmline.v1.stats_pb2 import LAYER_KV, LAYER_UNSPECIFIED, UsageRecord
+from warmline.v1.summarizer_pb2 import ModelCall
 from warmline.verdicts import VERDICTS
 from warmline_router.turn import Turn
 
@@ -44,6 +45,7 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
         first_token_seconds=turn.first_byte_seconds,
         would_be=_would_be(turn),
         layer=LAYER_KV if turn.target.self_hosted else LAYER_UNSPECIFIED,
+        missed_layers=turn.missed_layers,
         via_relay=turn.target.is_relay,
         cached_without_us=_is_cached_without_us(turn),
     )
@@ -55,6 +57,20 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
         if EDIT_APPLIED_SUMMARY in layout.edits and turn.status == 200:
             record.tokens_saved_by_summary = turn.context.tokens_saved
     return record
+
+
+def own_call(call: ModelCall, tenant: str, started_at: float) -> UsageRecord:
+    """What the summarizer spent."""
+    return UsageRecord(
+        request_id=call.id,
+        tenant=tenant,
+        started_at=started_at,
+        upstream=call.upstream,
+        model=call.model,
+        purpose=call.purpose,
+        status=200,
+        usage=call.usage,
+    )
 
 
 def log_line(turn: Turn, record: UsageRecord) -> None:

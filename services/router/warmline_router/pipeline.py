@@ -1,13 +1,14 @@
 """A request's whole path, for HTTP and gRPC alike.
 
-read ─▶ BP2 and BP3 ─▶ lay out ─▶ send ─▶ relay ─▶ observe, record, plan pings and summaries
-                          ▲         │
-                          └ refused ┘
+read ─▶ BP2 and BP3 ─▶ stored answer? ─▶ lay out ─▶ send ─▶ relay ─▶ observe, record, plan pings and summaries
+                                            ▲         │
+                                            └ refused ┘
 """
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from warmline import dialects
 from warmline.errors import Unavailable
@@ -23,6 +24,8 @@ from warmline_router.metrics import HEALED, REQUESTS
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
 from warmline_router.pools import pick
+from warmline_router.stored_answers import StoredAnswers
+from warmline_router.summaries import Summaries
 from warmline_router.turn import Turn, read
 from warmline_router.upkeep import Upkeep
 
@@ -35,11 +38,19 @@ class Pipeline:
         self.hosts = Hosts(runtime.settings)
         self.health = HostHealth(runtime)
         self.outbox = Outbox(runtime, peers.stats)
+        self._stored = StoredAnswers(runtime, peers.answers, self.outbox)
         self.upkeep = Upkeep(runtime, peers, self.outbox)
+        self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
 
     async def answer(self, request: Request) -> AsyncGenerator[Response | bytes, None]:
         """Yields a `Response`, then its chunks if it is a stream. Closing this cancels the call."""
         turn = await self.begin(request)
+        async with aclosing(self._stored.around(turn, self._fetch(turn))) as parts:
+            async for part in parts:
+                yield part
+
+    async def _fetch(self, turn: Turn) -> AsyncGenerator[Response | bytes, None]:
+        request = turn.request
         try:
             reply = await self._send_until_accepted(turn)
             if not _is_stream(turn, reply):
@@ -75,11 +86,7 @@ class Pipeline:
         turn = read(request, self.hosts, self._runtime.clock.now(), observe=self._settings.observe)
         turn.step = await self.health.first_step(turn)
         if turn.prompt and not turn.untouched and not turn.step.own:
-            question = outgoing.context_request(turn, turn.prompt, dry_run)
-            context = await self._peers.summarizer.ask(
-                "get_context", question, request.caller, size=len(request.body)
-            )
-            turn.context = context or turn.context
+            await self.summaries.add_context(turn, turn.prompt, dry_run)
         return turn
 
     async def lay_out(self, turn: Turn, *, dry_run: bool = False) -> None:
@@ -111,6 +118,8 @@ class Pipeline:
         turn.first_byte_seconds = time.monotonic() - turn.arrived
         if reply.status < 300:
             body, turn.outcome = dialects.read_reply(body, turn.route.dialect, turn.request.dialect)
+        elif retry_later := await self.summaries.overflow(turn, body):
+            return retry_later
         elif turn.is_translated:
             body = dialects.translate_error(body, reply.status)
         await self._before_last_bytes(turn)
@@ -140,6 +149,7 @@ class Pipeline:
             if turn.refusals:
                 HEALED.labels(turn.step).inc()
             if turn.sent_layout:
+                self.summaries.remember(turn)
                 self.upkeep.follow(turn, turn.sent_layout, observed)
             await self.health.learn(turn, observed.verdict)
 

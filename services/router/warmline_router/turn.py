@@ -15,6 +15,7 @@ from warmline.profiles import profile_for
 from warmline.prompt import Prompt
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, MODE_OR_BLOCKS, Route
+from warmline.v1.stats_pb2 import Layer
 from warmline.v1.summarizer_pb2 import GetContextResponse
 from warmline_router import headers
 from warmline_router.attribution import without_attribution
@@ -44,6 +45,8 @@ class Turn:
     untouched: bool = False  # Bypassed or observed.
 
     context: GetContextResponse = field(default_factory=GetContextResponse)
+    missed_layers: Sequence[Layer.ValueType] = ()
+    lacks_summarizer: bool = False  # It did not answer, so `context` is from memory.
     layout: AssembleResponse | None = None
     step: Step = field(default_factory=Step)
     refusals: int = 0
