@@ -55,10 +55,10 @@ async def test_history_that_is_cut_in_steps_is_still_written(bench):
 
 
 @pytest.mark.parametrize(
-    ("task", "learned_by"), [("### Task: name this chat.", 0), ("Classify the ticket below.", 8)]
+    ("task", "learned_by"), [("### Task: name this chat.", 0), ("Classify the ticket below.", 10)]
 )
 async def test_one_off_requests_stop_being_written_and_the_chat_does_not(bench, task, learned_by):
-    titles = [await bench.send(request(None, [user(f"{task}\n{prose(1500, n)}")]), 200) for n in range(12)]
+    titles = [await bench.send(request(None, [user(f"{task}\n{prose(1500, n)}")]), 200) for n in range(14)]
 
     assert not any(each.usage.written for each in titles[learned_by:])
     assert titles[-1].observed.verdict == pb.VERDICT_NOT_WORTH_WRITING

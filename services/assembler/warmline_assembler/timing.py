@@ -18,7 +18,7 @@ _BELIEF_WEIGHT = 12
 _TOOL_BELIEF_WEIGHT = 600
 
 _TOOL_CALLS_IN_A_ROUND = 0.8
-_TYPICAL_OPENING_TOKENS = 5000
+_TYPICAL_OPENING_TOKENS = 2000
 _OPENINGS_AT_ONCE = 4  # More than this, all unanswered, are a service's one-off requests.
 _REMEMBERED_PREFIXES = 16
 
@@ -49,7 +49,7 @@ def count_wait(memory: Memory, now: float, history: Sequence[Block]) -> None:
     conversation, habits, tenant = memory.conversation, memory.habits, memory.tenant
     if conversation.turns == 1:
         # Openings differ widely in size, and the large ones decide the bill.
-        conversation.opening_weight = min(3.0, max(0.5, tokens_in(history) / _TYPICAL_OPENING_TOKENS))
+        conversation.opening_weight = min(4.0, max(0.5, tokens_in(history) / _TYPICAL_OPENING_TOKENS))
         habits.after_opening = habits.after_opening.began(now, conversation.opening_weight)
     else:
         habits.after_reply, tenant.after_reply = habits.after_reply.began(now), tenant.after_reply.began(now)
