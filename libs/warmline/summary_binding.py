@@ -22,10 +22,15 @@ _LONGEST_DELETION = 2
 class Binding(msgspec.Struct, frozen=True, gc=False):
     shown: bytes  # The digests of the blocks that the writer was shown, joined.
     covered: int  # How many of those the summary may stand in for,
-    kept: list[int]  # apart from these: the opening message and pasted documents.
+    kept: frozenset[int]  # apart from these: the opening message and pasted documents.
     cut: int  # As written: the message of the first block that is not covered,
     replaced: list[int]  # and the messages that were left out.
     named: str  # The client's own name for the conversation, if it gave one.
+    asides: frozenset[int]  # Shown blocks that may be notes, and so may have slid to a later place.
+
+    @property
+    def last_shown(self) -> bytes:
+        return self.shown[-_DIGEST_BYTES:]
 
 
 class Exchange(msgspec.Struct, gc=False):
@@ -54,10 +59,11 @@ class History:
         return Binding(
             shown=b"".join(self.digests[: max(shown, covered + 1)]),
             covered=covered,
-            kept=[at for at, block in enumerate(self.blocks[:covered]) if block.message in kept],
+            kept=frozenset(at for at, block in enumerate(self.blocks[:covered]) if block.message in kept),
             cut=self.blocks[covered].message,
             replaced=self.removable(cut, kept),
             named=named,
+            asides=frozenset(filter(self._may_be_note, range(covered, shown))),
         )
 
     def replaced_by(self, binding: Binding, named: str) -> list[int] | None:
@@ -66,13 +72,13 @@ class History:
         if joined.startswith(binding.shown) and self.blocks[binding.covered].message == binding.cut:
             return binding.replaced
         shown = [binding.shown[at : at + _DIGEST_BYTES] for at in range(0, len(binding.shown), _DIGEST_BYTES)]
-        places = self._follow(shown, 0, 0)
+        places = self._follow(shown, binding.asides, 0, 0)
         if places is None and not (named and binding.named and named != binding.named):
-            places = self._follow_trimmed(shown, binding.covered)
+            places = self._follow_trimmed(shown, binding)
         if places is None:
             return None
-        cut = self.blocks[places[binding.covered]].message
         free = {place for at, place in places.items() if at < binding.covered and at not in binding.kept}
+        cut = self.blocks[max(free)].message + 1 if free else 0
         return self.removable(cut, {block.message for at, block in enumerate(self.blocks) if at not in free})
 
     def removable(self, cut: int, kept: Collection[int]) -> list[int]:
@@ -89,20 +95,30 @@ class History:
                 gone += exchange.frame
         return sorted(gone)
 
-    def _follow(self, shown: Sequence[bytes], first: int, start: int) -> dict[int, int] | None:
-        """Where each of `shown[first:]` is, from block `start` on. Anything but a reply may come between."""
-        places, wanted = {}, first
-        for place in range(start, len(self.blocks)):
-            if self.digests[place] == shown[wanted]:
-                places[wanted] = place
-                wanted += 1
-                if wanted == len(shown):
-                    return places
-            elif self.blocks[place].role == "assistant":
-                break
-        return None
+    def _may_be_note(self, at: int) -> bool:
+        """A turn that stands alone between two replies is no note."""
+        block, neighbours = self.blocks[at], self.blocks[max(0, at - 1) : at + 2]
+        return block.role != "assistant" and sum(each.role != "assistant" for each in neighbours) > 1
 
-    def _follow_trimmed(self, shown: Sequence[bytes], covered: int) -> dict[int, int] | None:
+    def _follow(
+        self, shown: Sequence[bytes], asides: Collection[int], first: int, place: int
+    ) -> dict[int, int] | None:
+        """Where each of `shown[first:]` is, from `place` on. Anything but a reply may come between."""
+        places, digests = {}, self.digests
+        latest = {digest: at for at, digest in enumerate(digests)} if asides else {}
+        for at in range(first, len(shown)):
+            if at in asides and latest.get(shown[at], -1) >= place:
+                continue
+            while place < len(digests) and digests[place] != shown[at]:
+                if self.blocks[place].role == "assistant":
+                    return None
+                place += 1
+            if place == len(digests):
+                return None
+            places[at], place = place, place + 1
+        return places
+
+    def _follow_trimmed(self, shown: Sequence[bytes], binding: Binding) -> dict[int, int] | None:
         """The oldest blocks are gone, perhaps from behind an opening line that the client keeps in front."""
         opening = takewhile(lambda block: block.role != "assistant", self.blocks)
         head = sum(
@@ -110,8 +126,10 @@ class History:
         )
         earliest = head + _LONGEST_DELETION + 1 if head else 1
         resumes = self.digests[head : head + 2]
-        first = next((at for at in range(earliest, covered + 1) if shown[at : at + 2] == resumes), None)
-        if first is None or (places := self._follow(shown, first, head)) is None:
+        first = next(
+            (at for at in range(earliest, binding.covered + 1) if shown[at : at + 2] == resumes), None
+        )
+        if first is None or (places := self._follow(shown, binding.asides, first, head)) is None:
             return None
         if (
             len(places) < _TELLING_BLOCKS

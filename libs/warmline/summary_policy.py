@@ -14,8 +14,8 @@ LOWEST_RATIO, HIGHEST_RATIO = 0.6, 3.0
 _OWN_CONTEXT_FIELDS = ("context_management", "compaction", "transforms")
 _OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
 _TOOL_ROUNDS_IN_A_CHAT_TURN = 2
-_TOO_LONG = re.compile(
-    rb"(prompt|input) is too long|context[ _](length|size|window|limit)|maximum (context|prompt|model) len"
+TOO_LONG = re.compile(
+    rb"(prompt|input) is too long|context.(length|size|window|limit)|maximum (context|prompt|model) len"
     rb"|input token count.{0,30}exceeds|range of input length|exceeded model token limit",
     re.IGNORECASE,
 )
@@ -61,4 +61,4 @@ def urgency_at(fullness: float, token_ratio: float, settings: Settings) -> Urgen
 
 def says_too_long(status: int, error_body: bytes) -> bool:
     """Whether a provider refused a prompt for not fitting the model's window."""
-    return status in (400, 413, 422) and _TOO_LONG.search(error_body) is not None
+    return status in (400, 413, 422) and TOO_LONG.search(error_body) is not None

@@ -86,6 +86,16 @@ def test_a_note_that_turns_up_among_the_covered_turns_is_kept_with_its_exchange(
     assert left_of(noted) == [*MESSAGES[:2], MESSAGES[6], NOTE, MESSAGES[7], *MESSAGES[16:]]
 
 
+def test_a_note_that_the_writer_saw_may_slide_but_not_vanish():
+    later, closing = [assistant("Well."), user("Go on.")], user("[Stay in character.]")
+    written_for = [*MESSAGES[:19], NOTE, *MESSAGES[19:], closing]
+    slid = [*MESSAGES[:21], NOTE, *MESSAGES[21:], *later, closing]
+
+    assert left_of(slid, written_for) == slid[:2] + slid[16:]
+    assert left_of([*MESSAGES, *later, closing], written_for) is None
+    assert left_of([*slid[:18], user("Edited."), *slid[19:]], written_for) is None
+
+
 def chat_round(name):
     call = {"id": name, "type": "function", "function": {"name": "search", "arguments": "{}"}}
     return [assistant(None) | {"tool_calls": [call]}, {"role": "tool", "tool_call_id": name, "content": name}]

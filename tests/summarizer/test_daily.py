@@ -118,8 +118,8 @@ async def test_replicas_share_one_digest_without_a_shared_volume(
 ):
     shared = {"database_url": postgres.new_database(), "upstreams": KEYED}
     daily = {"files": [news], "digest": {"model": "claude-haiku-4-5"}}
-    replicas = [await start_summarizer(data_dir=tmp_path / name, daily=daily, **shared) for name in "ab"]
     model.reply = lambda body: "Take the stairs."
+    replicas = [await start_summarizer(data_dir=tmp_path / name, daily=daily, **shared) for name in "ab"]
 
     await asyncio.gather(*map(daily_of, replicas))
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from warmline.summary_policy import TOO_LONG
 from warmline.v1.assembler_pb2 import (
     UNBIND_DROP_BLOCK,
     UNBIND_STRIP,
@@ -17,9 +18,7 @@ REFUSALS = (400, 422)
 _LOWER = {TTL_1H: TTL_5M, TTL_5M: TTL_NONE}
 _ADDS_TEXT = {EDIT_ADDED_DAILY, EDIT_REPLAYED_INJECTIONS}
 _BOUND = re.compile(rb"bound to a different conversation|invalid .?signature.? in .?thinking", re.IGNORECASE)
-_TOO_LONG = re.compile(
-    rb"(prompt|input) is too long|too large|context.(length|window|size|limit)|too many tokens", re.IGNORECASE
-)
+_TOO_LONG = re.compile(TOO_LONG.pattern + rb"|too large|too many tokens", re.IGNORECASE)
 _ABOUT_THE_ACCOUNT = re.compile(
     rb"api.?key|authenticat|unauthori[sz]ed|rate.?limit|usage limit|quota|credit balance", re.IGNORECASE
 )

@@ -75,6 +75,7 @@ class Router:
 
     async def forget(self, call: ForgetRequest, caller: Caller) -> ForgetResponse:
         records = self.pipeline.upkeep.forget(caller.tenant, call.session)
+        self.pipeline.summaries.forget(caller.tenant, call.session)
         is_flushed = await self.pipeline.outbox.flush()  # Or usage would arrive after its erasure.
         asked = (peer.wait_for("forget", call, caller) for peer in self.peers.all)
         failed = set() if is_flushed else {"stats"}

@@ -9,6 +9,7 @@ from warmline.dialects import read_reply
 from warmline.profiles import profile_for
 from warmline.prompt import Prompt
 from warmline.runtime import Runtime
+from warmline.summary_policy import urgency_at
 from warmline.v1.assembler_pb2 import (
     AssembleResponse,
     ObserveResponse,
@@ -19,7 +20,7 @@ from warmline.v1.assembler_pb2 import (
 from warmline.v1.common_pb2 import PURPOSE_PING, Usage
 from warmline.v1.stats_pb2 import UsageRecord
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_WHEN_IDLE, CompressRequest, CompressResponse
-from warmline_router.accounting import headline
+from warmline_router.accounting import headline, own_call
 from warmline_router.budget import Budget
 from warmline_router.healing import REFUSALS
 from warmline_router.held import Held, HeldRequests
@@ -47,8 +48,8 @@ class Upkeep:
 
     def follow(self, turn: Turn, layout: AssembleResponse, observed: ObserveResponse) -> None:
         """Plans what comes after a turn that was answered with this layout."""
-        urgency = None if layout.history_shifts else turn.context.urgency
-        when_idle = urgency == URGENCY_WHEN_IDLE and self._runtime.settings.idle_compaction
+        urgency = urgency_at(turn.context.fullness, observed.token_ratio, self._runtime.settings)
+        when_idle = urgency == URGENCY_WHEN_IDLE
         for prefix in observed.prefixes:
             summary = (
                 compress_request(turn, observed.token_ratio) if when_idle and not prefix.shared else None
@@ -71,23 +72,20 @@ class Upkeep:
         """Never raises: a lost job starts again on the next turn."""
         if self._summaries >= _MOST_SUMMARIES:
             OVERFLOW.labels("summaries").inc()
-            return CompressResponse(reason="too many summaries are being written")
+            return CompressResponse(reason="too many summaries are being written", running=True)
         self._summaries, started_at = self._summaries + 1, self._clock.now()
+        as_router = Caller(caller.tenant, is_service=True)
         try:
-            response: CompressResponse = await self._peers.summarizer.wait_for("compress", request, caller)
+            response: CompressResponse = await self._peers.summarizer.wait_for("compress", request, as_router)
         except Exception as error:
             self._peers.summarizer.note_failure(error)
             return CompressResponse(reason="the summarizer failed")
         finally:
             self._summaries -= 1
         for call in response.calls:
-            record = UsageRecord(
-                request_id=call.id, tenant=caller.tenant, session=request.session, status=200
-            )
-            record.started_at, record.purpose = started_at, call.purpose
-            record.upstream, record.model = call.upstream, call.model
+            record = own_call(call, caller.tenant, started_at)
+            record.session = request.session
             record.via_relay = via_relay and call.upstream == request.route.upstream
-            record.usage.CopyFrom(call.usage)
             self._outbox.add(record)
         if response.compressed:  # The next turn starts from the summary, so the old prefix is of no more use.
             theirs = (caller.tenant, request.session, False)
@@ -200,6 +198,7 @@ def compress_request(turn: Turn, token_ratio: float) -> CompressRequest:
         lasting_blocks=turn.layout.lasting_blocks,
         lasting_messages=turn.layout.lasting_messages,
         token_ratio=token_ratio,
+        history_shifts=turn.layout.history_shifts,
     )
     request.route.max_ttl = turn.step.max_ttl
     return request

@@ -1,6 +1,5 @@
 """The two ways to ask for a summary: on top of the cached prompt, or with a transcript."""
 
-
 from warmline.dialects.shapes import as_object, as_objects, as_text
 from warmline.jsonio import Json
 from warmline.profiles import profile_for

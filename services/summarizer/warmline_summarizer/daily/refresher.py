@@ -51,6 +51,7 @@ class Refresher:
             self.start_if_due()
 
         if self._settings.has_sources:
+            self.start_if_due()
             self._runtime.every(_CHECK_SECONDS, check)
 
     def start_if_due(self) -> None:
