@@ -5,13 +5,13 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
+from warmline.notes import Note
 from warmline.prices import prompt_tokens, written_tokens
 from warmline.v1.assembler_pb2 import ObserveRequest, WarmPrefix
 from warmline.v1.common_pb2 import TTL_5M
 from warmline_assembler import churn, timing
 from warmline_assembler.costs import Outlook, Tariff, ping_pays
 from warmline_assembler.memory import Memory
-from warmline_assembler.notes import Note
 from warmline_assembler.records import Entry
 from warmline_assembler.rhythm import chance_by
 from warmline_assembler.verdicts import Expectation

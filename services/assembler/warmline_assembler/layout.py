@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from warmline import thinking
+from warmline.notes import Note, fenced, note_position
 from warmline.prompt import Prompt
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP
 from warmline.v1.common_pb2 import (
@@ -19,10 +21,9 @@ from warmline.v1.common_pb2 import (
     AppliedSummary,
     Edit,
 )
-from warmline_assembler import head, thinking, volatility
+from warmline_assembler import head, volatility
 from warmline_assembler.lines import split
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.notes import Note, fenced, note_position
 from warmline_assembler.records import SystemMemory, id_of, ids_of
 from warmline_assembler.turn import Turn
 
@@ -187,9 +188,7 @@ def _rebuild_history(layout: Layout, turn: Turn, memory: Memory, injected: Injec
     rebuilt = thinking.replayed(
         [message for _, message in kept], by_position, keep_strings=turn.rules.keeps_strings
     )
-    layout.prompt = layout.prompt.with_(
-        messages=[message for message in rebuilt if message.get("content") != []]
-    )
+    layout.prompt = layout.prompt.with_(messages=list(filter(thinking.has_content, rebuilt)))
     if by_position:
         layout.edits.append(EDIT_REPLAYED_INJECTIONS)
         newest = by_position[max(by_position)]

@@ -7,9 +7,9 @@ from hashlib import sha256
 import msgspec
 import sqlalchemy as sa
 
+from warmline.notes import Note
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown, metadata
-from warmline_assembler.notes import Note
 
 _RETENTION_SECONDS = 30 * 86_400
 _MOST_REPLIES = 10_000

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from warmline.notes import SCOPED_BETA, with_notes
 from warmline.prompt import Prompt, fingerprint, marker_of, without_marker
+from warmline.thinking import DROP_BLOCK_BETA, with_betas
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline_assembler import churn, pins, strategy, timing
@@ -16,10 +18,8 @@ from warmline_assembler.feedback import Receipt
 from warmline_assembler.layout import Injected, Layout, lay_out
 from warmline_assembler.markers import Markers, in_block_form, markable_by, own_markers, with_markers
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.notes import SCOPED_BETA, with_notes
 from warmline_assembler.records import common_start, id_of, unpack
 from warmline_assembler.strategy import Landmarks
-from warmline_assembler.thinking import DROP_BLOCK_BETA
 from warmline_assembler.turn import Turn
 from warmline_assembler.verdicts import Expectation, cause_of_miss
 
@@ -185,10 +185,7 @@ def _beta_header(turn: Turn, memory: Memory) -> dict[str, str]:
     conversation = memory.conversation
     ours = [SCOPED_BETA] * (turn.rules.scoped_notes and conversation.has_notes)
     ours += [DROP_BLOCK_BETA] * conversation.drops_thinking
-    if not ours:
-        return {}
-    theirs = [beta.strip() for beta in turn.headers.get("anthropic-beta", "").split(",") if beta.strip()]
-    return {"anthropic-beta": ",".join(dict.fromkeys(theirs + ours))}
+    return {"anthropic-beta": with_betas(turn.headers.get("anthropic-beta", ""), ours)} if ours else {}
 
 
 def _opening_hash(prompt: Prompt) -> str:

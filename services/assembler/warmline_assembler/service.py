@@ -9,6 +9,7 @@ from prometheus_client import Counter
 from warmline.auth import Caller
 from warmline.dialects import typed_request
 from warmline.errors import InvalidRequest
+from warmline.notes import take_tagged
 from warmline.prompt import Prompt
 from warmline.runtime import Runtime
 from warmline.storage.mirror import Mirror, mirror_table
@@ -30,7 +31,6 @@ from warmline_assembler.head import with_texts
 from warmline_assembler.layout import Injected
 from warmline_assembler.memory import Memory, Past, Shelves, recall, recall_by_key
 from warmline_assembler.note_store import NoteStore
-from warmline_assembler.notes import take_tagged
 from warmline_assembler.planner import plan
 from warmline_assembler.recognition import Kinship, conversation_anchors
 from warmline_assembler.records import Conversation, Habits

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from warmline.notes import note_position
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
 from warmline_assembler import churn, timing
@@ -10,7 +11,6 @@ from warmline_assembler.entries import Prefixes
 from warmline_assembler.layout import Layout
 from warmline_assembler.markers import Markers, admitted, markable_by, own_markers
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.notes import note_position
 from warmline_assembler.pins import can_prefer_provider
 from warmline_assembler.placement import Stretch, Wish, wishes
 from warmline_assembler.recognition import Kinship

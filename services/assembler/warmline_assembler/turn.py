@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from warmline.prompt import Prompt
+from warmline.thinking import in_tool_round, signatures_in
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import Ttl
 from warmline_assembler.costs import Tariff
 from warmline_assembler.lines import Line, lines_of
 from warmline_assembler.rules import Rules
-from warmline_assembler.thinking import in_tool_round, signatures_in
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ reply can present it, so a note never enters another conversation, and a regener
 from collections.abc import Mapping, Sequence
 
 from warmline.jsonio import Json
+from warmline.notes import Note, with_notes
 from warmline.prompt import THINKING_KINDS, parts_of
-from warmline_assembler.notes import Note, with_notes
 
 DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
 
-_CHAT_THINKING_FIELDS = ("reasoning_details", "thinking_blocks")
+_SIGNED_CHAT_FIELDS = ("reasoning_details", "thinking_blocks")
+_CHAT_FIELDS = ("reasoning", "reasoning_content", *_SIGNED_CHAT_FIELDS)
 
 
 def signatures_in(messages: Sequence[Json]) -> dict[int, str]:
@@ -58,10 +59,20 @@ def replayed(
 
 
 def stripped(message: Json) -> Json:
-    bare = {name: value for name, value in message.items() if name not in _CHAT_THINKING_FIELDS}
+    bare = {name: value for name, value in message.items() if name not in _CHAT_FIELDS}
     if isinstance(bare.get("content"), list):
         bare["content"] = [part for part in parts_of(bare) if part.get("type") not in THINKING_KINDS]
     return bare
+
+
+def has_content(message: Json) -> bool:
+    """False for a reply that held nothing but the thinking that was stripped."""
+    return message.get("content") != [] or len(message) > 2
+
+
+def with_betas(header: str, betas: Sequence[str]) -> str:
+    """An `anthropic-beta` header with these values added."""
+    return ",".join(dict.fromkeys(filter(None, [*map(str.strip, header.split(",")), *betas])))
 
 
 def with_drop_block(fields: Json) -> Json:
@@ -70,7 +81,7 @@ def with_drop_block(fields: Json) -> Json:
 
 
 def _thinking_of(message: Json) -> list[Json]:
-    for name in _CHAT_THINKING_FIELDS:
+    for name in _SIGNED_CHAT_FIELDS:
         if isinstance(blocks := message.get(name), list):
             return [block for block in blocks if isinstance(block, dict)]
     return [part for part in parts_of(message) if part.get("type") in THINKING_KINDS]
