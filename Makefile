@@ -1,11 +1,13 @@
-# Needs only Python 3.11 or later. Everything else is installed inside this folder.
+# `run`, `demo` and `test` need only Python 3.11 or later. Everything is installed inside this folder.
 PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 STUBS ?= libs
+RELEASED ?= $(shell git describe --tags --abbrev=0 2>/dev/null || git rev-parse HEAD^)
 
-.PHONY: run demo test lint stubs
+.PHONY: run demo test test-faults test-llama bench lint stubs
+.PHONY: check-stubs check-protos check-wheel check-chart check-image
 
 run: $(READY)
 	$(BIN)/warmline serve $(ARGS)
@@ -14,7 +16,19 @@ demo: $(READY)
 	$(BIN)/warmline demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --ignore=tests/faults --ignore=tests/llama $(ARGS)
+
+# Kills and stalls real processes under load.
+test-faults: $(READY)
+	$(BIN)/pytest -q tests/faults $(ARGS)
+
+# Needs micromamba. Installs llama.cpp and a small model.
+test-llama: $(READY)
+	exports=$$(tools/llama/setup.sh) && eval "$$exports" && $(BIN)/pytest -q tests/llama $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m bench.bill
+	$(BIN)/python -m bench.speed
 
 lint: $(READY)
 	$(UV) lock --check
@@ -24,9 +38,27 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
 
-stubs:
+stubs: | $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos --python_out=$(STUBS) \
 		--grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) protos/warmline/v1/*.proto
+
+check-stubs: $(READY)
+	fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(MAKE) -s stubs STUBS=$$fresh && \
+		diff -r -x '__*' $$fresh/warmline/v1 libs/warmline/v1
+
+check-protos: $(READY)
+	$(BIN)/buf breaking --against '.git#ref=$(RELEASED)'
+
+# Installs the committed tree the way a user would, and runs the demo from elsewhere.
+check-wheel:
+	elsewhere=$$(mktemp -d) && trap 'rm -rf $$elsewhere' EXIT && cd $$elsewhere && $(PYTHON) -m venv env && \
+		env/bin/pip install --quiet 'git+file://$(CURDIR)' && env/bin/warmline demo
+
+check-chart:
+	deploy/check-chart.sh
+
+check-image:
+	deploy/check-image.sh
 
 $(READY): pyproject.toml uv.lock | $(UV)
 	$(UV) sync --quiet --frozen --all-extras --compile-bytecode --python $(PYTHON)
