@@ -32,13 +32,9 @@ _HARMLESS_HEADERS = frozenset(
 class Recorder:
     """Appends requests to a trace that only its owner can read. All the work happens in the background."""
 
-    def __init__(self, runtime: Runtime, path: Path, megabytes: int) -> None:
-        self._clock, self._vault, self._path, self._limit = (
-            runtime.clock,
-            runtime.vault,
-            path,
-            megabytes << 20,
-        )
+    def __init__(self, runtime: Runtime, path: Path) -> None:
+        self._clock, self._vault, self._path = runtime.clock, runtime.vault, path
+        self._limit = runtime.settings.router.record_megabytes << 20
         self._waiting: list[Call] = []
         self._waiting_bytes = self._skipped = 0
         self._is_stopped = False

@@ -1,5 +1,6 @@
 """`warmline serve`, and a command for each service."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +14,12 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
     @click.option("--host", help="Address to listen on. Off loopback, calls need a key. [default: 127.0.0.1]")
     @click.option("--http-port", type=int, help="0 picks a free one. [default: 8787 for the gateway]")
     @click.option("--grpc-port", type=int, help="0 picks a free one. [default: 8788 for the gateway]")
+    @click.option(
+        "--record",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Append whole HTTP requests to a trace, for `warmline replay`.",
+    )
     def command(**flags: Any) -> None:
         settings = settings_from(**flags)
 

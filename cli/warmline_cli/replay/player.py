@@ -110,6 +110,7 @@ def throw_away(settings: Settings) -> Iterator[Settings]:
                 "host": "127.0.0.1",
                 "require_keys": False,
                 "workers": 1,
+                "record": None,
                 "cluster": _PATIENT,
                 "daily": DailySettings(time_zone=settings.daily.time_zone),
             }

@@ -54,6 +54,7 @@ class Settings(BaseSettings):
     idle_compaction: bool = True
     keep_warm: bool = False
     observe: bool = False
+    record: Path | None = None  # A trace to append requests to.
 
     router: RouterSettings = RouterSettings()
     summaries: SummarySettings = SummarySettings()

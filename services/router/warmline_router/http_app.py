@@ -13,6 +13,7 @@ from warmline.asgi import Message, Probes, Receive, Send
 from warmline.auth import Caller
 from warmline.errors import NotFound, Unauthenticated, WarmlineError
 from warmline.hosts import ENDPOINTS
+from warmline.recorder import Recorder
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, Dialect
 from warmline.v1.stats_pb2 import GetPageRequest
 from warmline_router import browsers
@@ -40,6 +41,7 @@ class HttpApp:
         self._router, self._probes = router, probes or Probes()
         self._settings, self._gate = router.runtime.settings, router.runtime.gate
         self._side_calls = SideCalls(router.pipeline, router.runtime)
+        self._recorder = Recorder(router.runtime, self._settings.record) if self._settings.record else None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path = _VERSION.sub("", scope["path"], count=1).rstrip("/")
@@ -79,6 +81,8 @@ class HttpApp:
         if method == "POST" and path == "/messages/count_tokens":
             await client.relay(_only(self._side_calls.count_tokens(request)))
         elif method == "POST" and path in _DIALECTS:
+            if self._recorder:
+                self._recorder.add(f"/v1{path}", headers, body)
             await client.relay(self._router.pipeline.answer(request))
         elif method == "GET" and path == "/models":
             await client.relay(_only(self._side_calls.models(request)))
