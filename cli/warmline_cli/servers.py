@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import grpc
 import uvicorn
@@ -20,6 +21,9 @@ from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline_cli.wiring import ROUTER, SERVICES, build_router, build_split_router
 
+if TYPE_CHECKING:
+    from warmline_router.service import Router
+
 log = logging.getLogger(__name__)
 
 ALL_IN_ONE = "serve"
@@ -27,7 +31,10 @@ ALL_IN_ONE = "serve"
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
 _SERVER_OPTIONS = [*MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]  # Or a second gateway would share the port.
-_REBALANCING = [("grpc.max_connection_age_ms", 60_000)]  # Routers reconnect, and so find new replicas.
+_INTERNAL_OPTIONS = [
+    ("grpc.max_connection_age_ms", 5000),  # Routers then look the name up again, and find new replicas.
+    ("grpc.http2.max_ping_strikes", 0),  # They also ping, all through a long call.
+]
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Running:
 async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Running]:
     """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open calls finish."""
     settings, probes, front = runtime.settings, Probes(), SERVICES.get(role, ROUTER)
-    app, services = _build(runtime, role, probes)
+    app, services = (_build_traced if settings.cluster.traces_endpoint else _build)(runtime, role, probes)
     listener = _listen(settings, front.http_port if settings.http_port is None else settings.http_port)
     with listener:
         rpc, health_service = await _grpc_server(runtime, services, is_internal=front is not ROUTER)
@@ -70,10 +77,25 @@ def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, 
     return HttpApp(router, probes), {ROUTER.name: router, **(router.services if role == ALL_IN_ONE else {})}
 
 
+def _build_traced(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
+    try:
+        from warmline.tracing import Tracing
+    except ImportError:
+        raise Misconfigured("cluster.traces_endpoint: traces need the `otel` extra") from None
+    tracing = Tracing(runtime, "warmline" if role == ALL_IN_ONE else f"warmline-{role}")
+    app, services = _build(runtime, role, probes)
+    for name, service in services.items():
+        tracing.trace_served(SERVICES[name].descriptor, service)
+    if role == ROUTER.name:
+        for name, remote in cast("Router", services[role]).services.items():
+            tracing.trace_remote(SERVICES[name].descriptor, remote)
+    return tracing.around_app(app), services
+
+
 async def _grpc_server(
     runtime: Runtime, services: Mapping[str, object], *, is_internal: bool
 ) -> tuple[grpc.aio.Server, "health.aio.HealthServicer"]:
-    server = grpc.aio.server(options=_SERVER_OPTIONS + (_REBALANCING if is_internal else []))
+    server = grpc.aio.server(options=_SERVER_OPTIONS + (_INTERNAL_OPTIONS if is_internal else []))
     health_service, names = health.aio.HealthServicer(), [health.SERVICE_NAME, reflection.SERVICE_NAME]
     for name, service in services.items():
         descriptor = SERVICES[name].descriptor
@@ -87,18 +109,12 @@ async def _grpc_server(
 
 def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal: bool) -> int:
     cluster, address = settings.cluster, f"{_in_url(settings.host)}:{port}"
-    if is_internal and cluster.tls_ca and not cluster.tls_cert:
-        raise Misconfigured(
-            "cluster.tls_cert: a service needs a certificate of its own to use cluster.tls_ca"
-        )
     try:
-        if not (is_internal and cluster.tls_key and cluster.tls_cert):
+        if not (is_internal and cluster.uses_tls):
             return server.add_insecure_port(address)
-        identity = (cluster.tls_key.read_bytes(), cluster.tls_cert.read_bytes())
-        callers = cluster.tls_ca.read_bytes() if cluster.tls_ca else None
-        return server.add_secure_port(
-            address, grpc.ssl_server_credentials([identity], callers, bool(callers))
-        )
+        from warmline.tls import server_credentials
+
+        return server.add_secure_port(address, server_credentials(cluster))
     except RuntimeError:
         raise Misconfigured(
             f"grpc_port: cannot listen on {address}; choose another with --grpc-port"

@@ -45,6 +45,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2000),
     ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.keepalive_time_ms", 5000),  # A replica that has frozen, or lost its node, closes nothing.
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
 ]
 
@@ -68,12 +71,10 @@ def _connect(runtime: Runtime, service: Service) -> object:
 
     cluster = runtime.settings.cluster
     address, options = getattr(cluster, service.name), [*MESSAGE_LIMITS, *_CHANNEL_OPTIONS]
-    if cluster.tls_ca or cluster.tls_cert:
-        pems = (
-            path.read_bytes() if path else None
-            for path in (cluster.tls_ca, cluster.tls_key, cluster.tls_cert)
-        )
-        channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
+    if cluster.uses_tls:
+        from warmline.tls import channel_credentials
+
+        channel = grpc.aio.secure_channel(address, channel_credentials(cluster), options)
     else:
         channel = grpc.aio.insecure_channel(address, options)
     runtime.closing.push_async_callback(channel.close, None)

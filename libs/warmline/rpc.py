@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import grpc
@@ -28,6 +29,9 @@ MESSAGE_LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 ]
 
+# The W3C name of the current span, which goes along with every call. See `warmline.tracing`.
+TRACE_PARENT = ContextVar("trace_parent", default="")
+
 _DEADLINE_SECONDS = 10.0
 _LONGER_DEADLINES = {"Compress": 1800.0, "Lookup": 600.0, "RefreshDaily": 600.0, "Forget": 120.0}
 _ERRORS_BY_CODE = {
@@ -41,7 +45,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 def add_service(server: grpc.aio.Server, descriptor: ServiceDescriptor, service: object, gate: Gate) -> None:
     handlers = {
-        method.name: _handler(method, getattr(service, _snake_case(method)), gate)
+        method.name: _handler(method, getattr(service, method_name(method)), gate)
         for method in descriptor.methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(descriptor.full_name, handlers)])
@@ -50,7 +54,7 @@ def add_service(server: grpc.aio.Server, descriptor: ServiceDescriptor, service:
 class Remote:
     def __init__(self, descriptor: ServiceDescriptor, channel: grpc.aio.Channel, gate: Gate) -> None:
         for method in descriptor.methods:
-            setattr(self, _snake_case(method), _remote_method(method, channel, gate))
+            setattr(self, method_name(method), _remote_method(method, channel, gate))
 
 
 def _remote_method(
@@ -62,8 +66,11 @@ def _remote_method(
     )
 
     async def call(request: Message, caller: Caller) -> Message:
+        metadata = gate.on_behalf_of(caller)
+        if parent := TRACE_PARENT.get():
+            metadata += (("traceparent", parent),)
         try:
-            response: Message = await send(request, metadata=gate.on_behalf_of(caller), timeout=deadline)
+            response: Message = await send(request, metadata=metadata, timeout=deadline)
         except grpc.aio.AioRpcError as error:
             raise _ERRORS_BY_CODE.get(error.code().name, errors.Unavailable)(error.details()) from None
         return response
@@ -73,8 +80,10 @@ def _remote_method(
 
 def _handler(method: MethodDescriptor, implementation: Any, gate: Gate) -> "grpc.RpcMethodHandler[Any, Any]":
     async def identify(context: _Context) -> Caller:
-        metadata: Any = context.invocation_metadata()
-        return await gate.identify_rpc(dict(metadata))
+        pairs: Any = context.invocation_metadata()
+        metadata = dict(pairs)
+        TRACE_PARENT.set(metadata.get("traceparent", ""))
+        return await gate.identify_rpc(metadata)
 
     async def unary(request: Message, context: _Context) -> Any:
         try:
@@ -107,5 +116,5 @@ def _serialize(message: Message) -> bytes:
     return message.SerializeToString()
 
 
-def _snake_case(method: MethodDescriptor) -> str:
+def method_name(method: MethodDescriptor) -> str:
     return re.sub(r"(?<=.)(?=[A-Z])", "_", method.name).lower()

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import FilePath, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import FilePath, HttpUrl, NonNegativeFloat, PositiveFloat, model_validator
 
 from warmline.settings.base import Section
 
@@ -14,14 +14,18 @@ class ClusterSettings(Section):
     answers: str = "127.0.0.1:8795"
     deadline_seconds: PositiveFloat = 2.0  # For a call to one of them, on a request's path.
 
-    tls_ca: FilePath | None = (
-        None  # The router trusts it; a service asks its callers for a certificate by it.
-    )
+    tls_ca: FilePath | None = None  # The router trusts it; a service demands certificates signed by it.
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
 
+    traces_endpoint: HttpUrl | None = None  # An OpenTelemetry collector's OTLP/gRPC address.
+
     drain_seconds: NonNegativeFloat = 0.0  # After SIGTERM: unready but listening, until balancers notice.
     grace_seconds: NonNegativeFloat = 600.0  # Then: how long open calls may take to finish.
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls_ca or self.tls_cert)
 
     @model_validator(mode="after")
     def _has_a_whole_certificate(self) -> Self:

@@ -1,0 +1,68 @@
+"""Credentials for calls between services. With a bad file gRPC only fails calls, so each is checked here."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+)
+
+from warmline.errors import Misconfigured
+from warmline.settings.cluster import ClusterSettings
+
+
+def server_credentials(cluster: ClusterSettings) -> grpc.ServerCredentials:
+    """With `tls_ca`, callers need a certificate too."""
+    identity, authorities = _identity(cluster), _authorities(cluster)
+    if identity is None:
+        raise Misconfigured(
+            "cluster.tls_cert: a service needs a certificate of its own to use cluster.tls_ca"
+        )
+    return grpc.ssl_server_credentials([identity], authorities, require_client_auth=bool(authorities))
+
+
+def channel_credentials(cluster: ClusterSettings) -> grpc.ChannelCredentials:
+    """Without `tls_ca`, public authorities are trusted."""
+    return grpc.ssl_channel_credentials(_authorities(cluster), *(_identity(cluster) or ()))
+
+
+def _authorities(cluster: ClusterSettings) -> bytes | None:
+    return _as_pem(_certificates("tls_ca", cluster.tls_ca)) if cluster.tls_ca else None
+
+
+def _identity(cluster: ClusterSettings) -> tuple[bytes, bytes] | None:
+    if not (cluster.tls_key and cluster.tls_cert):
+        return None
+    chain = _certificates("tls_cert", cluster.tls_cert)
+    try:
+        key = load_pem_private_key(_read("tls_key", cluster.tls_key), password=None)
+    except (ValueError, TypeError):
+        raise Misconfigured("cluster.tls_key: a PEM private key without a password is required") from None
+    if key.public_key() != chain[0].public_key():
+        raise Misconfigured("cluster.tls_key: not the key of the first certificate in cluster.tls_cert")
+    if (expiry := chain[0].not_valid_after_utc) < datetime.now(UTC):
+        raise Misconfigured(f"cluster.tls_cert: it expired on {expiry:%Y-%m-%d}")
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), _as_pem(chain)
+
+
+def _certificates(setting: str, path: Path) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(_read(setting, path))
+    except ValueError:
+        raise Misconfigured(f"cluster.{setting}: {path} holds no PEM certificate") from None
+
+
+def _read(setting: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise Misconfigured(f"cluster.{setting}: cannot read {path}: {error.strerror}") from None
+
+
+def _as_pem(certificates: list[x509.Certificate]) -> bytes:
+    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates)
