@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from warmline.errors import InvalidRequest
 from warmline.prices import prompt_tokens, written_tokens
-from warmline.profiles import profile_for
+from warmline.prompt import tokens_in
 from warmline.v1.assembler_pb2 import AssembleResponse, ObserveRequest, ObserveResponse
 from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY, VERDICT_HIT, Usage
 from warmline.v1.stats_pb2 import LAYER_KV, LAYER_UNSPECIFIED, UsageRecord
@@ -47,7 +47,8 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
         layer=LAYER_KV if turn.target.self_hosted else LAYER_UNSPECIFIED,
         missed_layers=turn.missed_layers,
         via_relay=turn.target.is_relay,
-        cached_without_us=_is_cached_without_us(turn),
+        cached_without_us=is_cached_without_us(turn),
+        client_marked_share=_client_marked_share(turn),
     )
     if layout := turn.sent_layout:
         record.verdict, record.detail = observed.verdict, observed.detail
@@ -133,12 +134,20 @@ def _would_be(turn: Turn) -> Usage | None:
     )
 
 
-def _is_cached_without_us(turn: Turn) -> bool:
-    if not (turn.target.is_claude or profile_for(turn.model).takes_markers):
-        return True
+def is_cached_without_us(turn: Turn) -> bool:
+    """Only Claude caches nothing unless it is marked."""
+    return not turn.target.is_claude or _client_marked_share(turn) is not None
+
+
+def _client_marked_share(turn: Turn) -> float | None:
+    """How far into a Claude prompt the client's own markers reach, if it has any."""
     with suppress(InvalidRequest):
-        return (prompt := turn.prompt or turn.own) is not None and prompt.marks_itself
-    return False
+        if turn.target.is_claude and (prompt := turn.prompt or turn.own) and prompt.marks_itself:
+            if prompt.fields.get("cache_control") or not prompt.tokens:
+                return 1
+            last = max(index for index, block in enumerate(prompt.blocks) if block.marker)
+            return tokens_in(prompt.blocks[: last + 1]) / prompt.tokens
+    return None
 
 
 def _one_line(text: str) -> str:

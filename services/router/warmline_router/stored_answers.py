@@ -19,6 +19,7 @@ from warmline.settings.answers import MOST_TAGS, AnswerSettings, profile_named
 from warmline.v1 import answers_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_CHAT, Usage
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
+from warmline_router.accounting import is_cached_without_us
 from warmline_router.messages import Response
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peer
@@ -155,6 +156,7 @@ class StoredAnswers:
                 layer=LAYER_SEMANTIC if hit.by_meaning else LAYER_RESULT,
                 missed_layers=[LAYER_RESULT] if hit.by_meaning else [],
                 via_relay=turn.target.is_relay,
+                cached_without_us=is_cached_without_us(turn),
             )
         )
         layer = "semantic" if hit.by_meaning else "result"
