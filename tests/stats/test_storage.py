@@ -46,7 +46,8 @@ def test_a_range_is_covered_exactly_once(since, length, minutes_from_day):
 
 
 async def test_roll_ups_agree_with_the_rows_for_any_range_filter_and_grouping(open_books, database_url):
-    books, records, chance = await open_books(database_url=database_url), scattered(1200), random.Random(2)
+    books = await open_books(database_url=database_url, prices={"*": {"input": 1, "output": 5}})
+    records, chance = scattered(1200), random.Random(2)
     await books.record(*records[:1100])
     await books.record(*records[1100:])
     await books.service.expire()

@@ -147,6 +147,31 @@ async def test_a_client_that_caches_well_is_not_credited_to_warmline(start_chat)
     assert totals["added_usd"] == 0
 
 
+async def test_a_client_that_marks_only_its_system_text_credits_warmline_with_the_history(
+    start_chat, tmp_path
+):
+    managed = await start_chat()
+    direct = await start_chat(settings={"observe": True, "data_dir": tmp_path / "direct"})
+    for chat in (managed, direct):
+        chat.system = [{"type": "text", "text": chat.system, "cache_control": {"type": "ephemeral"}}]
+        await chat.talk(8)
+    totals = (await managed.stats())["totals"]
+    assert totals["saved_usd"] > totals["added_usd"] > 0
+    assert totals["added_usd"] == approx(bill(direct) - bill(managed), rel=0.05)
+
+
+async def test_a_stored_answer_claims_only_what_the_providers_cache_would_not_have_saved(start_chat):
+    chat = await start_chat({"flavour": "openai"}, model="gpt-4o", path=CHAT)
+    chat.headers["x-warmline-answers"] = "exact"
+    await chat.say()
+    del chat.messages[:]
+    chat.turns = 0
+    await chat.say()
+    latest = await chat.latest()
+    assert (latest["layer"], latest["cost_usd"]) == ("result", 0)
+    assert latest["saved_usd"] > latest["added_usd"] > 0
+
+
 async def test_observing_changes_nothing_and_estimates_what_would_have_been_saved(start_chat, tmp_path):
     observed = await (await start_chat(settings={"observe": True})).talk(6)
     managed = await (await start_chat(settings={"data_dir": tmp_path / "managed"})).talk(6)

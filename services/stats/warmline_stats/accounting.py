@@ -8,6 +8,7 @@
 from math import isclose
 
 from warmline.prices import PriceList, Rates, prompt_tokens, written_tokens
+from warmline.profiles import profile_for
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
 from warmline_stats.tally import Tally
@@ -145,9 +146,9 @@ def _stored_answer(record: UsageRecord, spared: pb.Usage, rates: Rates | None) -
     else:
         return hit._replace(unknown_saving=1)
     added = saved
-    if rates and record.cached_without_us:  # Sent again, the call would have read what it cached.
-        cached = spared.read_tokens + written_tokens(spared)
-        added = min(saved, rates.uncached_cost(spared) - cached * (rates.input - rates.read) / 1e6)
+    if rates and record.cached_without_us and prompt >= profile_for(record.model).min_tokens:
+        # Sent again, the call would have been read from the provider's cache.
+        added = min(saved, rates.cost(pb.Usage(read_tokens=prompt, output_tokens=spared.output_tokens)))
     return hit._replace(uncached_usd=saved, saved_usd=saved, added_usd=added, estimated=1)
 
 

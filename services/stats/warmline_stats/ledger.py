@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from warmline.storage.database import Database
 from warmline_stats import tiers
 from warmline_stats.entries import Entry
-from warmline_stats.tables import KEYS, calls, progress, sessions, totals
+from warmline_stats.tables import KEYS, TEXTS, calls, progress, sessions, totals
 from warmline_stats.tally import Tally
 from warmline_stats.tiers import DAY, ROLL_UPS, Tier
 
@@ -112,7 +112,9 @@ class Ledger:
         self, tier: Tier, source: sa.Table, where: sa.ColumnElement[bool], *, negated: bool = False
     ) -> sa.Insert:
         start = tiers.start_of(source, tier.span_ms)
-        keys: list[Any] = [sa.literal("") if key in tier.drops else source.c[key] for key in KEYS]
+        keys: list[Any] = [
+            sa.literal("" if key in TEXTS else 0) if key in tier.drops else source.c[key] for key in KEYS
+        ]
         sums = [sa.func.sum(-source.c[name] if negated else source.c[name]) for name in Tally._fields]
         cells = (
             sa.select(sa.literal(tier.id), start, *keys, *sums)

@@ -73,16 +73,13 @@ class Reader:
             sa.select(sessions.c.tenant, sessions.c.session)
             .where(*self._matching(piece))
             .order_by(sessions.c.time_ms.desc())
-            .limit(_SESSION_HOURS_SEARCHED)
         )
-        found: dict[Key, None] = {}
-        searched = 0
-        with self.connection.execute(newest) as rows:
-            for searched, row in enumerate(rows, 1):  # noqa: B007
-                found[tuple(row)] = None
-                if len(found) > limit:
-                    return list(found)[:limit], True
-        return list(found), searched == _SESSION_HOURS_SEARCHED
+        for searched in (10 * limit, _SESSION_HOURS_SEARCHED):
+            rows = self.connection.execute(newest.limit(searched)).all()
+            found = list(dict.fromkeys(map(tuple, rows)))
+            if len(found) > limit or len(rows) < searched:
+                return found[:limit], len(found) > limit
+        return found, True
 
     def details(self, limit: int, before: tuple[int, int] | None = None) -> Sequence[sa.Row[Any]]:
         """Newest first. `before` is a row's time and id."""

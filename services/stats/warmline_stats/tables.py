@@ -7,16 +7,16 @@ import sqlalchemy as sa
 from warmline.storage.database import metadata
 from warmline_stats.tally import Tally
 
-_TEXTS = ("tenant", "model", "upstream", "session")
-_CODES = ("verdict", "layer", "missed_layers")  # missed_layers has one bit for each Layer.
-KEYS = (*_TEXTS, *_CODES)
+TEXTS = ("tenant", "model", "upstream", "session")
+CODES = ("verdict", "layer", "missed_layers")  # missed_layers has one bit for each Layer.
+KEYS = (*TEXTS, *CODES)
 
 
 def _shared_columns() -> list[sa.Column[Any]]:
     return [
         sa.Column("time_ms", sa.BigInteger, nullable=False),
-        *(sa.Column(name, sa.String, nullable=False) for name in _TEXTS),
-        *(sa.Column(name, sa.Integer, nullable=False) for name in _CODES),
+        *(sa.Column(name, sa.String, nullable=False) for name in TEXTS),
+        *(sa.Column(name, sa.Integer, nullable=False) for name in CODES),
         *(sa.Column(name, sa.Double, nullable=False) for name in Tally._fields),
     ]
 

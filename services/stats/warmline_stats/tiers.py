@@ -29,7 +29,8 @@ HOURS = Tier(4, HOUR, tables.totals, ("session",))
 MINUTES = Tier(5, 5 * MINUTE, tables.totals, ("session",))
 SESSION_DAYS = Tier(6, DAY, tables.sessions)
 SESSION_HOURS = Tier(7, HOUR, tables.sessions)
-ROLL_UPS = (EVERYONES_DAYS, WEEKS, DAYS, HOURS, MINUTES, SESSION_DAYS, SESSION_HOURS)
+BRIEF_WEEKS = Tier(8, WEEK, tables.totals, ("session", *tables.CODES))
+ROLL_UPS = (EVERYONES_DAYS, BRIEF_WEEKS, WEEKS, DAYS, HOURS, MINUTES, SESSION_DAYS, SESSION_HOURS)
 
 
 class Piece(NamedTuple):
@@ -51,7 +52,7 @@ def tiers_for(keys: set[str]) -> tuple[Tier, ...]:
     if "session" in keys:
         return SESSION_DAYS, SESSION_HOURS, DETAILS
     if "tenant" in keys:
-        return WEEKS, DAYS, HOURS, MINUTES, DETAILS
+        return BRIEF_WEEKS if keys.isdisjoint(tables.CODES) else WEEKS, DAYS, HOURS, MINUTES, DETAILS
     return EVERYONES_DAYS, HOURS, MINUTES, DETAILS
 
 
