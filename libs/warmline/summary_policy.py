@@ -13,7 +13,9 @@ LOWEST_RATIO, HIGHEST_RATIO = 0.6, 3.0
 
 _OWN_CONTEXT_FIELDS = ("context_management", "compaction", "transforms")
 _OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
-_TOOL_ROUNDS_IN_A_CHAT_TURN = 2
+_ROUNDS_PER_CHAT_TURN = 2  # At most.
+_ROUNDS_PER_AGENT_TURN = 0.5  # At least.
+_ROUNDS_OF_WORKING_ALONE = 4
 TOO_LONG = re.compile(
     rb"(prompt|input) is too long|context.(length|size|window|limit)|maximum (context|prompt|model) len"
     rb"|input token count.{0,30}exceeds|range of input length|exceeded model token limit",
@@ -38,11 +40,14 @@ def is_unasked_agent_loop(prompt: Prompt, options: Options) -> bool:
     """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
     if options.compaction or not prompt.tools:
         return False
-    replies = {block.message for block in prompt.history if block.role == "assistant"}
-    rounds = replies & {
-        block.message - 1 for block in prompt.history if block.kind == "tool_result" or block.role == "tool"
+    replies = sorted({block.message for block in prompt.history if block.role == "assistant"})
+    results = {
+        block.message for block in prompt.history if block.kind == "tool_result" or block.role == "tool"
     }
-    return len(rounds) > _TOOL_ROUNDS_IN_A_CHAT_TURN * (len(replies) - len(rounds) + 1)
+    calls_tool = bytes(reply + 1 in results for reply in replies)
+    rounds, turns = calls_tool.count(1), calls_tool.count(0) + 1
+    works_alone = b"\1" * _ROUNDS_OF_WORKING_ALONE in calls_tool
+    return rounds > turns * (_ROUNDS_PER_AGENT_TURN if works_alone else _ROUNDS_PER_CHAT_TURN)
 
 
 def believable(token_ratio: float) -> float:

@@ -188,6 +188,20 @@ async def test_an_agent_loop_is_cut_between_tool_rounds_and_only_if_it_asks(chat
     assert (await chat.send()).body["messages"][:-1] == [chat.messages[0], *chat.messages[-4:-1]]
 
 
+@pytest.mark.parametrize(
+    ("rounds", "is_chat"), [([2] * 20, True), ([6] + [0] * 29, True), ([6, 0, 0, 0] * 6, False)]
+)
+async def test_an_agent_is_told_from_a_chat_by_how_much_it_works_alone(chat, rounds, is_chat):
+    chat.fields["tools"], chat.messages = TOOLS, []
+    for number, count in enumerate(rounds):
+        question, answer = exchange(number)
+        calls = [message for step in range(count) for message in tool_round(f"call{number}.{step}")]
+        chat.messages += [question, *calls, answer]
+    chat.messages.append(user("And now?"))
+
+    assert (await chat.context()).urgency == (URGENCY_NOW if is_chat else URGENCY_UNSPECIFIED)
+
+
 async def test_a_forced_tool_gets_its_summary_from_a_transcript(chat, model):
     chat.fields |= {"tools": TOOLS, "tool_choice": {"type": "any"}}
 
