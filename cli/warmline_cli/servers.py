@@ -30,7 +30,6 @@ ALL_IN_ONE = "serve"
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
-_SERVER_OPTIONS = [*MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]  # Or a second gateway would share the port.
 _INTERNAL_OPTIONS = [
     ("grpc.max_connection_age_ms", 5000),  # Routers then look the name up again, and find new replicas.
     ("grpc.http2.max_ping_strikes", 0),  # They also ping, all through a long call.
@@ -95,7 +94,8 @@ def _build_traced(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dic
 async def _grpc_server(
     runtime: Runtime, services: Mapping[str, object], *, is_internal: bool
 ) -> tuple[grpc.aio.Server, "health.aio.HealthServicer"]:
-    server = grpc.aio.server(options=_SERVER_OPTIONS + (_INTERNAL_OPTIONS if is_internal else []))
+    sharing = ("grpc.so_reuseport", int(runtime.settings.workers > 1))  # Or a second gateway could share it.
+    server = grpc.aio.server(options=[*MESSAGE_LIMITS, sharing, *(_INTERNAL_OPTIONS if is_internal else [])])
     health_service, names = health.aio.HealthServicer(), [health.SERVICE_NAME, reflection.SERVICE_NAME]
     for name, service in services.items():
         descriptor = SERVICES[name].descriptor
@@ -125,7 +125,9 @@ def _listen(settings: Settings, port: int) -> socket.socket:
     host = settings.host
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, reuse_port=settings.workers > 1
+        )
     except OSError as error:
         raise Misconfigured(f"http_port: cannot listen on {host}:{port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit these.

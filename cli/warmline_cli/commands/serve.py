@@ -14,6 +14,7 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
     @click.option("--host", help="Address to listen on. Off loopback, calls need a key. [default: 127.0.0.1]")
     @click.option("--http-port", type=int, help="0 picks a free one. [default: 8787 for the gateway]")
     @click.option("--grpc-port", type=int, help="0 picks a free one. [default: 8788 for the gateway]")
+    @click.option("--workers", type=int, help="Processes that share the ports; Linux only. [default: 1]")
     @click.option(
         "--record",
         type=click.Path(path_type=Path),
@@ -24,8 +25,12 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
         settings = settings_from(**flags)
 
         from warmline_cli.process import run
+        from warmline_cli.workers import run_workers
 
-        run(settings, role)
+        if settings.workers == 1:
+            run(settings, role)
+        else:
+            run_workers(run, settings, role)
 
     return command
 

@@ -18,11 +18,13 @@ import sqlalchemy as sa
 from prometheus_client import Counter
 
 from warmline.runtime import Runtime
+from warmline.settings import Settings
 from warmline.storage.database import DatabaseDown, metadata
 
 T = TypeVar("T")
 
 _SYNC_SECONDS = 1.0
+_WORKER_SYNC_SECONDS = 0.2
 _SWEEP_SECONDS = 600
 _TOMBSTONE_SECONDS = 86_400
 _KEYS_PER_ANCHOR = 8
@@ -43,6 +45,13 @@ def mirror_table(name: str) -> sa.Table:
         sa.Index(f"ix_{name}_changes", "tenant", "id"),
         sqlite_autoincrement=True,
     )
+
+
+def _lag(settings: Settings) -> float:
+    """How far behind other processes this one may be. Between workers, less than a model takes to answer."""
+    if settings.database_url is not None:
+        return 0
+    return _WORKER_SYNC_SECONDS if settings.workers > 1 else _SYNC_SECONDS
 
 
 class _Held(msgspec.Struct, Generic[T], gc=False):
@@ -117,7 +126,7 @@ class Mirror(Generic[T]):
         self.table, self.limit, self.anchors_of, self.now = table, limit, anchors_of, runtime.clock.now
         self.size = 0
         self._runtime = runtime
-        self._replicated = runtime.settings.replicated
+        self._lag = _lag(runtime.settings)
         self._decode = msgspec.msgpack.Decoder(record).decode
         self._shelves: OrderedDict[str, Shelf[T]] = OrderedDict()
         self._unsaved: dict[tuple[str, str], Shelf[T]] = {}
@@ -129,7 +138,7 @@ class Mirror(Generic[T]):
             .where(table.c.tenant == sa.bindparam("tenant"), table.c.id > sa.bindparam("after"))
             .order_by(table.c.id)
         )
-        runtime.every(_SYNC_SECONDS, self.save, also_at_close=True)
+        runtime.every(self._lag or _SYNC_SECONDS, self.save, also_at_close=True)
         runtime.every(_SWEEP_SECONDS, self._sweep)
 
     async def shelf(self, tenant: str) -> Shelf[T]:
@@ -139,7 +148,7 @@ class Mirror(Generic[T]):
             while len(self._shelves) > 1 and self.size + len(self._shelves) > 2 * self.limit:
                 self.size -= len(self._shelves.popitem(last=False)[1].held)
         self._shelves.move_to_end(tenant)
-        if self._replicated or time.monotonic() - shelf.synced_at >= _SYNC_SECONDS:
+        if time.monotonic() - shelf.synced_at >= self._lag:
             with contextlib.suppress(DatabaseDown):
                 await self._load_changes(shelf)
         return shelf
@@ -155,7 +164,7 @@ class Mirror(Generic[T]):
         return len(doomed)
 
     def changed(self, shelf: Shelf[T], key: str) -> None:
-        if self._replicated and not self._unsaved:
+        if not self._lag and not self._unsaved:
             self._runtime.spawn(self.save())
         if len(self._unsaved) < 4 * self.limit:
             self._unsaved[shelf.tenant, key] = shelf

@@ -106,7 +106,7 @@ def _candidates(shelf: Shelf[T], probes: Iterable[int], recency: Callable[[T], f
             votes[key] += 1 / len(keys)
     found = [(vote, record) for key, vote in votes.items() if (record := shelf.get(key))]
     found.sort(key=lambda pair: (pair[0], recency(pair[1])), reverse=True)
-    return [record for _, record in found[:_CANDIDATES]]
+    return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 4]
 
 
 def _relate(earlier: Conversation, now: History) -> Match:
