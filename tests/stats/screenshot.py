@@ -37,12 +37,12 @@ async def simulate_a_day(start_gateway, data_dir):
         for _ in range(chance.randrange(6, 20)):
             await turn(chats[sitting % 3])
         await chats[0].pause(chance.uniform(200, 1500))
-    companion, writer, _ = chats
-    for chat in (writer, companion, companion):
-        await turn(chat)
+    companion = chats[0]
+    for _ in range(3):
+        await turn(companion)
     companion.messages[-21]["content"] = "An edited reply."
-    for chat in (companion, writer, companion):
-        await turn(chat)
+    for _ in range(3):
+        await turn(companion)
     return gateway
 
 

@@ -22,7 +22,7 @@ async def test_the_terminal_shows_totals_misses_and_remedies(books, run):
     assert "No requests" in (await run()).output
     await books.record(call(), call(usage(written=M), verdict=common.VERDICT_EXPIRED, missed_tokens=M))
     output = (await run()).output
-    assert all(text in output for text in ("$0.650", "expired", "$1.15", "--keep-warm", "Prompt cache"))
+    assert all(text in output for text in ("$0.65", "expired", "$1.15", "--keep-warm", "Prompt cache"))
 
 
 async def test_json_has_numbers_and_null_for_unknown(books, run):

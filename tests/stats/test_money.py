@@ -85,7 +85,7 @@ def test_writes_of_an_unstated_lifetime_are_priced_by_their_markers():
 def test_an_unknown_price_is_unknown_and_not_zero():
     figures = totals(call(model="nobody-lists-this"), call(common.Usage(), status=429))
     assert not any(map(figures.HasField, ("cost_usd", "saved_usd", "added_usd", "saving_rate")))
-    assert (figures.token_hit_rate, figures.requests, figures.failed_requests) == (1, 2, 1)
+    assert (figures.token_hit_rate, figures.requests, figures.failed_calls) == (1, 2, 1)
 
 
 def test_a_partly_known_sum_says_what_it_leaves_out():

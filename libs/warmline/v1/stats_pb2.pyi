@@ -285,7 +285,7 @@ class Totals(_message.Message):
     HIT_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     MISS_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
-    FAILED_REQUESTS_FIELD_NUMBER: _builtins.int
+    FAILED_CALLS_FIELD_NUMBER: _builtins.int
     GATEWAY_CALLS_FIELD_NUMBER: _builtins.int
     GATEWAY_COST_USD_FIELD_NUMBER: _builtins.int
     PLAIN_TOKENS_FIELD_NUMBER: _builtins.int
@@ -318,7 +318,7 @@ class Totals(_message.Message):
     """The mean time to the provider's first byte."""
     miss_first_token_seconds: _builtins.float
     hits: _builtins.int
-    failed_requests: _builtins.int
+    failed_calls: _builtins.int
     gateway_calls: _builtins.int
     """Pings, summaries and daily digests."""
     gateway_cost_usd: _builtins.float
@@ -356,7 +356,7 @@ class Totals(_message.Message):
         hit_first_token_seconds: _builtins.float | None = ...,
         miss_first_token_seconds: _builtins.float | None = ...,
         hits: _builtins.int = ...,
-        failed_requests: _builtins.int = ...,
+        failed_calls: _builtins.int = ...,
         gateway_calls: _builtins.int = ...,
         gateway_cost_usd: _builtins.float | None = ...,
         plain_tokens: _builtins.int = ...,
@@ -374,7 +374,7 @@ class Totals(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "request_hit_rate", b"request_hit_rate", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_added_calls", b"estimated_added_calls", "estimated_calls", b"estimated_calls", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "failed_requests", b"failed_requests", "gateway_calls", b"gateway_calls", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "hits", b"hits", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "missed_tokens", b"missed_tokens", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "request_hit_rate", b"request_hit_rate", "requests", b"requests", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate", "unknown_cost_calls", b"unknown_cost_calls", "unknown_saving_calls", b"unknown_saving_calls", "written_tokens", b"written_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_added_calls", b"estimated_added_calls", "estimated_calls", b"estimated_calls", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "failed_calls", b"failed_calls", "gateway_calls", b"gateway_calls", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "hits", b"hits", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "missed_tokens", b"missed_tokens", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "request_hit_rate", b"request_hit_rate", "requests", b"requests", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate", "unknown_cost_calls", b"unknown_cost_calls", "unknown_saving_calls", b"unknown_saving_calls", "written_tokens", b"written_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
     _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015

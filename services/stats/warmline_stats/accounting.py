@@ -24,7 +24,7 @@ def tally_of(record: UsageRecord, prices: PriceList) -> Tally:
     usage = _with_lifetimes(record)
     prompt, is_request = prompt_tokens(usage), not record.purpose
     if has_failed(record) and not (prompt or usage.cost_usd):
-        return Tally(calls=1, requests=is_request, failed=is_request)
+        return Tally(calls=1, requests=is_request, failed=1)
     rates = prices.rates(record.model, record.upstream, record.started_at, prompt) if prompt else None
     if record.layer in STORED_LAYERS:
         return _stored_answer(record, usage, rates)

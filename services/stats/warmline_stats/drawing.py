@@ -12,6 +12,7 @@ from warmline_stats.accounting import STORED_LAYERS
 
 _FEWEST_COLUMNS = 24
 _TICK_GAPS = [int(hours * 3600) for hours in (0.5, 1, 2, 3, 6, 12, 24, 48, 96, 168, 336, 672)]
+_THINNEST_SPAN = 0.004  # Any thinner share of a block is the error of its estimate.
 _NARROWEST_BLOCK = 9  # Room for its name.
 _BLOCK_NAMES: dict[int, str] = {
     common.BLOCK_KIND_BP1: "BP1",
@@ -71,7 +72,7 @@ def block_bars(record: pb.UsageRecord) -> list[BlockBar]:
         spans = [
             Span(kind, (max(start, position) - position) / tokens * 100, overlap / tokens * 100)
             for kind, start, end in billed
-            if (overlap := min(end, position + tokens) - max(start, position)) > 1e-6
+            if (overlap := min(end, position + tokens) - max(start, position)) > tokens * _THINNEST_SPAN
         ]
         bars.append(BlockBar(name, round(tokens), left, width, spans))
         position, left = position + tokens, left + width

@@ -9,7 +9,7 @@ from warmline.v1.stats_pb2 import Totals
 class Tally(NamedTuple):
     calls: float = 0
     requests: float = 0  # Calls that a client made.
-    failed: float = 0  # Requests that were refused, and so not billed.
+    failed: float = 0  # Calls that were refused, and so not billed.
     measured: float = 0  # Requests that are known to have hit or missed.
     hits: float = 0
     measured_tokens: float = 0
@@ -74,7 +74,7 @@ def totals_of(tally: Tally) -> Totals:
         hit_first_token_seconds=ratio(tally.hit_seconds, tally.timed_hits),
         miss_first_token_seconds=ratio(tally.miss_seconds, tally.timed_misses),
         hits=int(tally.hits),
-        failed_requests=int(tally.failed),
+        failed_calls=int(tally.failed),
         gateway_calls=gateway_calls,
         gateway_cost_usd=tally.if_cost_known(tally.gateway_usd) if gateway_calls else 0,
         plain_tokens=int(tally.plain_tokens),

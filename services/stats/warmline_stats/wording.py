@@ -56,7 +56,8 @@ def dollars(usd: float) -> str:
     if 0 < size < 0.00005:
         return "≈$0"
     digits = 0 if size >= 1000 else 2 if size >= 0.995 or not size else 3 if size >= 0.01 else 4
-    return f"{'−' if usd < 0 else ''}${size:,.{digits}f}"
+    text = f"{'−' if usd < 0 else ''}${size:,.{digits}f}"
+    return text.removesuffix("0") if digits > 2 else text
 
 
 def money(message: Any, field: str) -> str:
@@ -146,8 +147,8 @@ def notes(totals: pb.Totals) -> Iterator[str]:
         )
     if (unknown := totals.unknown_saving_calls - totals.unknown_cost_calls) > 0:
         yield f"Savings leave out {counted(unknown, 'call')} with no cache figures or no list price."
-    if totals.failed_requests:
-        yield f"{counted(totals.failed_requests, 'request')} failed."
+    if totals.failed_calls:
+        yield f"{counted(totals.failed_calls, 'call')} failed."
 
 
 def misses(stats: pb.GetStatsResponse) -> list[pb.VerdictTotals]:
