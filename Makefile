@@ -27,8 +27,9 @@ test-llama: $(READY)
 	exports=$$(tools/llama/setup.sh) && eval "$$exports" && $(BIN)/pytest -q tests/llama $(ARGS)
 
 bench: $(READY)
-	$(BIN)/python -m bench.bill
-	$(BIN)/python -m bench.speed
+	$(BIN)/python bench/bill.py
+	$(BIN)/python bench/speed.py
+	$(BIN)/python bench/extremes.py
 
 lint: $(READY)
 	$(UV) lock --check

@@ -1,0 +1,29 @@
+"""The floor: Warmline's HTTP server and client, passing bytes on and doing nothing else."""
+
+import sys
+
+import httpx
+import uvicorn
+from httpx_aiohttp import AiohttpTransport
+
+port, upstream = sys.argv[1:]
+transport = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
+url = httpx.URL(f"{upstream}/v1/messages")
+
+
+async def app(_scope, receive, send):
+    parts = [await receive()]
+    while parts[-1].get("more_body"):
+        parts.append(await receive())
+    body = b"".join(part["body"] for part in parts)
+    reply = await transport.handle_async_request(
+        httpx.Request("POST", url, content=body, extensions={"timeout": {"read": 600}})
+    )
+    await send({"type": "http.response.start", "status": reply.status_code})
+    async for chunk in reply.stream:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body"})
+    await reply.aclose()
+
+
+uvicorn.run(app, port=int(port), lifespan="off", access_log=False, proxy_headers=False)
