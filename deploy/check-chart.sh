@@ -87,6 +87,11 @@ generations() {
     kubectl get deployments -o 'jsonpath={range .items[*]}{.metadata.name}={.metadata.generation} {end}'
 }
 
+if command -v docker-compose >/dev/null; then # It only reads the file, so it is given no daemon.
+    DOCKER_HOST=unix://$work/none WARMLINE_MASTER_KEY=unused POSTGRES_PASSWORD=unused docker-compose config --quiet
+    echo "The Compose file is valid."
+fi
+
 helm lint --quiet --strict "$chart"
 start_control_plane
 kubectl create namespace check

@@ -35,7 +35,8 @@ with (
         httpx.get(f"{url}/cache-stats", headers=headers).raise_for_status()
     finally:
         gateway.terminate()
+        log = gateway.communicate()[1]
 
 read = reply.json()["usage"]["cache_read_input_tokens"]
-assert read > 0 and gateway.returncode == 0
+assert read > 0 and gateway.returncode == 0, log
 print(f"As user {os.getuid()}, the gateway read {read} tokens from the simulated provider's cache.")

@@ -1,0 +1,156 @@
+"""What the chart renders. `deploy/check-chart.sh` installs it on an API server."""
+
+import asyncio
+
+import grpc
+import httpx
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from tests.deploy.certificates import Authority
+from tests.deploy.containers import Container, check_every_service_answers
+from tests.deploy.names import new_address
+from tests.support import MASTER_KEY
+from warmline_cli.simulator import SimulatedProvider
+from warmline_cli.wiring import SERVICES
+
+EVERYTHING = "ci/everything.yaml"
+PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
+
+
+def pod_of(workload):
+    return workload["spec"].get("jobTemplate", workload)["spec"]["template"]
+
+
+def container_of(objects, service):
+    return pod_of(objects["Deployment", f"gate-{service}"])["spec"]["containers"][0]
+
+
+def as_the_kubelet_would(pod, objects, secrets):
+    [container], files = pod["spec"]["containers"], {}
+    environment = {}
+    for source in container.get("envFrom", ()):
+        environment |= secrets[source["secretRef"]["name"]]
+    for variable in container["env"]:
+        reference = variable.get("valueFrom", {}).get("secretKeyRef")
+        value = secrets[reference["name"]][reference["key"]] if reference else variable["value"]
+        environment[variable["name"]] = value
+    for mount in container["volumeMounts"]:
+        [volume] = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+        entries = secrets[volume["secret"]["secretName"]] if "secret" in volume else {}
+        if "configMap" in volume:
+            entries = objects["ConfigMap", volume["configMap"]["name"]]["data"]
+        files |= {f"{mount['mountPath']}/{name}": text for name, text in entries.items()}
+    folder = container["workingDir"]
+    return {"arguments": container["args"], "environment": environment, "files": files, "folder": folder}
+
+
+def address_of(pod, objects, names):
+    for (kind, name), each in objects.items():
+        if kind == "Service" and each["spec"]["selector"].items() <= pod["metadata"]["labels"].items():
+            return names.add(f"{name}.{each['metadata']['namespace']}.svc")
+    return new_address()
+
+
+async def passes(probe, address, container):
+    if "grpc" in probe:
+        async with grpc.aio.insecure_channel(f"{address}:{probe['grpc']['port']}") as channel:
+            return (
+                await HealthStub(channel).Check(HealthCheckRequest())
+            ).status == HealthCheckResponse.SERVING
+    [port] = (
+        each["containerPort"] for each in container["ports"] if each["name"] == probe["httpGet"]["port"]
+    )
+    async with httpx.AsyncClient(verify=False, trust_env=False) as client:
+        return (await client.get(f"http://{address}:{port}{probe['httpGet']['path']}")).is_success
+
+
+async def test_the_rendered_pods_work_as_real_processes(render, postgres, names, cleanup, tmp_path):
+    provider = SimulatedProvider()
+    upstream = {"url": await cleanup.enter_async_context(provider.serving()), "api_key_env": "RELAY_KEY"}
+    objects = render(EVERYTHING, config={"upstreams": [upstream], "cluster": {"deadline_seconds": 20}})
+    secrets = {
+        "warmline": {"master-key": MASTER_KEY, "database-url": postgres.new_database()},
+        "provider-keys": {"RELAY_KEY": "sk-relay"},
+        "warmline-tls": Authority().issue("*.apps.svc"),
+    }
+    running = {}
+    for (kind, name), each in objects.items():
+        if kind in ("Deployment", "Job", "CronJob"):
+            pod, part = pod_of(each), name.removeprefix("gate-")
+            described = as_the_kubelet_would(pod, objects, secrets)
+            running[part] = Container(tmp_path / part, address_of(pod, objects, names), names, **described)
+
+    assert "up to date" in await running.pop("migrate").run()
+    assert "Refreshed" in await running.pop("daily").run()
+    assert running.keys() == SERVICES.keys()
+    await asyncio.gather(*(each.start(cleanup) for name, each in running.items() if name != "router"))
+    await running["router"].start(cleanup)
+    for name, each in running.items():
+        container = container_of(objects, name)
+        assert all([await passes(container[probe], each.address, container) for probe in PROBES])
+    ports = [each["containerPort"] for each in container_of(objects, "router")["ports"]]
+    await check_every_service_answers(running["router"], ports, provider, cleanup)
+    assert provider.received[-1].headers["x-api-key"] == "sk-relay"
+    assert b"The library closes at noon." in provider.received[-1].raw
+
+
+def test_without_tls_every_probe_is_grpc(render):
+    objects = render()
+    assert all("grpc" in container_of(objects, name)[probe] for name in SERVICES for probe in PROBES)
+
+
+def test_with_one_way_tls_the_router_gets_the_authority_and_services_the_certificate(render):
+    objects = render(tls={"mode": "tls", "secretName": "tls"})
+    for name in SERVICES:
+        variables = [each["name"] for each in container_of(objects, name)["env"]]
+        given = {each.rpartition("_")[2] for each in variables if "TLS" in each}
+        assert given == ({"CA"} if name == "router" else {"CERT", "KEY"})
+
+
+@pytest.mark.parametrize("name", SERVICES)
+def test_a_services_own_values_change_nothing_else(render, name):
+    own = {"image": {"tag": "next"}, "config": {"observe": True}, "autoscaling": {"enabled": True}}
+    before, after = render(), render(services={name: own})
+    assert {key[1] for key in after if after[key] != before.get(key)} == {f"gate-{name}"}
+    assert render(services={name: {"enabled": False}}) == {
+        key: each for key, each in before.items() if key[1] != f"gate-{name}"
+    }
+
+
+def test_only_the_router_may_call_the_services_behind_it(render):
+    objects = render()
+    router = pod_of(objects["Deployment", "gate-router"])["metadata"]["labels"]
+    for name in SERVICES.keys() - {"router"}:
+        [rule] = objects["NetworkPolicy", f"gate-{name}"]["spec"]["ingress"]
+        assert rule["from"] == [{"podSelector": {"matchLabels": router}}]
+        assert objects["Service", f"gate-{name}"]["spec"]["clusterIP"] == "None"
+
+
+def test_provider_keys_reach_only_the_services_that_call_providers(render):
+    objects = render(EVERYTHING)
+    assert {name for name in SERVICES if "envFrom" in container_of(objects, name)} == {"router", "summarizer"}
+
+
+def test_the_router_is_scraped_with_a_key(render):
+    objects = render(podMonitor={"enabled": True, "labels": {"release": "prometheus"}})
+    monitor = objects["PodMonitor", "gate-router"]
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"] == {"name": "warmline", "key": "metrics-key"}
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"config": {"master_key": "secret"}}, "belong in the Secret"),
+        ({"config": {"upstreams": [{"url": "http://relay.test", "api_key": "sk-1"}]}}, "api_key_env"),
+        ({"tls": {"mode": "mtls"}}, "tls.secretName"),
+        ({"services": {"asembler": {"replicas": 1}}}, "asembler"),
+        ({"services": {"stats": {"replica": 1}}}, "replica"),
+    ],
+)
+def test_bad_values_are_refused_with_their_cause(render, values, cause):
+    with pytest.raises(ValueError, match=cause):
+        render(**values)
