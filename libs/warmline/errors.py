@@ -31,6 +31,10 @@ class TooLarge(WarmlineError):
 class RateLimited(WarmlineError):
     status, code = 429, "RESOURCE_EXHAUSTED"
 
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
 
 class Unavailable(WarmlineError):
     """Worth retrying."""

@@ -53,14 +53,14 @@ _VERSIONED = re.compile(r"/v\d\w*(/openai)?$")
 class Host:
     """One upstream, with its settings laid over what is known about its host."""
 
-    def __init__(self, upstream: Upstream, default_mode: str | None = None) -> None:
+    def __init__(self, upstream: Upstream, default_mode: str | None = None, is_shared: bool = False) -> None:
         address = urlsplit(upstream.url)
         path = address.path.rstrip("/")
         self.settings, self.hostname = upstream, address.hostname or ""
         self.name = upstream.name or address.netloc.lower()
         self.facts = _KNOWN.get(self.hostname, HostFacts())
         self.mode = upstream.mode or default_mode or self.facts.mode
-        self.key = _configured_key(upstream)
+        self.key, self.is_shared = _configured_key(upstream), is_shared
         self.messages_only = self.facts.messages_only or path.endswith(("/messages", "/anthropic"))
         self._base, self._query = f"{address.scheme}://{address.netloc}{self._base_path(path)}", address.query
 
@@ -109,7 +109,7 @@ class Target:
 
 class Hosts:
     def __init__(self, settings: Settings) -> None:
-        self.configured = [Host(upstream, settings.mode) for upstream in settings.upstreams]
+        self.configured = [Host(each, settings.mode, settings.needs_keys) for each in settings.upstreams]
         self._by_key = {
             facts.key_prefix: Host(Upstream(url=f"https://{name}"), settings.mode)
             for name, facts in _KNOWN.items()
@@ -170,11 +170,12 @@ def target_for(host: Host, model: str, client: Dialect.ValueType) -> Target:
             chosen.system_messages, host.facts.system_messages and dialect == DIALECT_MESSAGES
         ),
         openai_cache_fields=_either(chosen.openai_cache_fields, host.facts.openai_cache_fields),
-        cache_salt=chosen.cache_salt,
     )
     is_claude = family == "claude" or (not is_foreign and mode == "anthropic-bp")
     looks_self_hosted = is_private(host.hostname) and not is_claude and family not in ("openai", "gemini")
-    return Target(host, route, is_claude, _either(chosen.self_hosted, looks_self_hosted))
+    self_hosted = _either(chosen.self_hosted, looks_self_hosted)
+    route.cache_salt = _either(chosen.cache_salt, self_hosted and host.is_shared)
+    return Target(host, route, is_claude, self_hosted)
 
 
 def is_private(hostname: str) -> bool:

@@ -106,6 +106,8 @@ def _handler(method: MethodDescriptor, implementation: Any, gate: Gate) -> "grpc
 
 
 async def _abort(context: _Context, error: Exception) -> NoReturn:
+    if isinstance(error, errors.RateLimited):
+        context.set_trailing_metadata((("retry-after", str(error.retry_after)),))
     if isinstance(error, errors.WarmlineError):
         await context.abort(grpc.StatusCode[error.code], str(error))
     log.error("An RPC failed", exc_info=error)

@@ -41,6 +41,10 @@ class Vault:
         """A hash that nobody can compute, or guess the input of, without the master key."""
         return hmac.digest(self._secret, f"{purpose}\n{text}".encode(errors="replace"), "sha256")
 
+    def pin(self, tenant: str) -> str:
+        """How upstreams know a tenant."""
+        return f"wl-{self.digest('pin', tenant).hex()[:32]}"
+
     def seal(self, tenant: str, plain: bytes) -> bytes:
         nonce = os.urandom(_NONCE_BYTES)
         return nonce + self._cipher(tenant).encrypt(nonce, plain, None)

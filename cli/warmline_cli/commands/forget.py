@@ -27,7 +27,8 @@ def forget(tenant: str | None, session: str | None, **flags: Any) -> None:
         from warmline_cli.wiring import build_router
 
         caller = Caller(tenant or await runtime.gate.tenant_of(key))
-        return (await build_router(runtime).forget(ForgetRequest(session=session or ""), caller)).records
+        request = ForgetRequest(session=session or "")
+        return (await build_router(runtime).erase(request, caller, among_others=True)).records
 
     click.echo(f"Records erased: {run_with_runtime(flags, work)}.")
 

@@ -1,8 +1,19 @@
 """`[router]`: limits and timeouts of the front door."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from warmline.settings.base import Section
+from warmline.settings.upstreams import AnyCase
+
+
+class TenantLimits(Section):
+    """For each replica. Unset means no limit."""
+
+    requests_per_minute: PositiveInt | None = None
+    concurrent_requests: PositiveInt | None = None
+    priority: Annotated[Literal["normal", "low"], AnyCase] = "normal"
 
 
 class RouterSettings(Section):
@@ -14,3 +25,7 @@ class RouterSettings(Section):
     upstream_timeout_seconds: PositiveFloat = 600.0  # The longest silence, from an upstream or a client.
     allowed_origins: tuple[str, ...] = ()  # Web pages that may call the gateway; wildcards work.
     allowed_hosts: tuple[str, ...] = ()  # Names, besides loopback's, under which a keyless gateway answers.
+    health_check_seconds: PositiveFloat = 10.0  # Between checks of a pool's members.
+    max_open_requests: PositiveInt = 10_000  # On each replica. Lesser work is shed before it is reached.
+    limits: dict[str, TenantLimits] = Field(default={})  # By tenant; "*" stands for each of the others.
+    fallback_models: dict[str, str] = Field(default={})  # For an overloaded model; wildcards work.

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator
 
 from warmline.settings.base import Section
 
-_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
-ModeName = Annotated[Literal["anthropic-bp", "or-blocks", "oai-passthrough"], _AnyCase]
+ModeName = Annotated[Literal["anthropic-bp", "or-blocks", "oai-passthrough"], AnyCase]
 
 
 class Upstream(Section):
@@ -23,10 +23,10 @@ class Upstream(Section):
     api_key: SecretStr | None = None
     api_key_env: str = ""  # The environment variable that holds the key.
     pin: str = Field(default="", max_length=256)
-    max_ttl: Annotated[Literal["none", "5m", "1h"], _AnyCase] = "1h"
+    max_ttl: Annotated[Literal["none", "5m", "1h"], AnyCase] = "1h"
     system_messages: bool | None = None
     openai_cache_fields: bool | None = None
-    cache_salt: bool = False
+    cache_salt: bool | None = None  # Unset: on for a self-hosted server behind a gateway that needs keys.
     self_hosted: bool | None = None
 
     @field_validator("url")

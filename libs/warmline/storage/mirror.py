@@ -223,7 +223,9 @@ class Mirror(Generic[T]):
 
     async def _sweep(self) -> None:
         now = self.now()
-        for shelf in self._shelves.values():
+        for shelf in list(self._shelves.values()):
+            if shelf.held:  # An idle shelf must learn of erasures too, and before their tombstones expire.
+                await self._load_changes(shelf)
             for key in [key for key, held in shelf.held.items() if held.expires_at <= now]:
                 shelf.drop(key)
         expired = self.table.delete().where(self.table.c.expires_at <= now)

@@ -340,6 +340,7 @@ class Options(_message.Message):
     COMPACTION_FIELD_NUMBER: _builtins.int
     ANSWERS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """Names the conversation. Without it, Warmline recognises conversations by their content."""
     bypass: _builtins.bool
@@ -350,6 +351,8 @@ class Options(_message.Message):
     """Asks for stored answers: "exact", "faq", "code" or "creative"."""
     version: _builtins.str
     """Any text; part of every stored answer's key."""
+    warm: Global___Ttl.ValueType
+    """Writes the prompt to the cache for this long, whether or not that is expected to pay."""
     def __init__(
         self,
         *,
@@ -358,10 +361,11 @@ class Options(_message.Message):
         compaction: _builtins.bool | None = ...,
         answers: _builtins.str = ...,
         version: _builtins.str = ...,
+        warm: Global___Ttl.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "compaction", b"compaction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "session", b"session", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "session", b"session", "version", b"version", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__compaction: _TypeAlias = _typing.Literal["compaction"]  # noqa: Y015
     _WhichOneofArgType__compaction: _TypeAlias = _typing.Literal["_compaction", b"_compaction"]  # noqa: Y015

@@ -30,6 +30,12 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.Double, nullable=False),
     )
     create_mirror_table("host_health")
+    create_mirror_table("pool_seats")
+    op.create_table(
+        "erasure_notices",
+        sa.Column("sealed", sa.LargeBinary, primary_key=True),
+        sa.Column("posted_at", sa.Double, nullable=False, index=True),
+    )
     op.create_table(
         "daily_spending",
         sa.Column("tenant", sa.String, primary_key=True),

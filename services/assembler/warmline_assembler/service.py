@@ -59,9 +59,7 @@ class Assembler:
         self._habits = Mirror(runtime, _HABITS, Habits, limit=5_000, anchors_of=lambda habits: habits.anchors)
         self._daily_texts = Mirror(runtime, _DAILY_TEXTS, str, limit=1_000)
         self._notes = NoteStore(runtime)
-        self._tenant_pin = lru_cache(4096)(
-            lambda tenant: f"wl-{runtime.vault.digest('pin', tenant).hex()[:32]}"
-        )
+        self._tenant_pin = lru_cache(4096)(runtime.vault.pin)
 
     async def assemble(self, request: pb.AssembleRequest, caller: Caller) -> pb.AssembleResponse:
         turn, shelves = self._turn(request, caller), await self._shelves(caller)
@@ -131,7 +129,7 @@ class Assembler:
             tariff=self._tariff(route, prompt.model),
             tenant_pin=self._tenant_pin(caller.tenant),
             classic=request.layout == pb.LAYOUT_CLASSIC if request.layout else settings.layout == "classic",
-            fixed_ttl=_FIXED_TTLS[settings.ttl],
+            fixed_ttl=request.options.warm or _FIXED_TTLS[settings.ttl],
             may_rearrange=settings.rearrange,
         )
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, quote
 from warmline import asgi, dialects
 from warmline.asgi import Message, Probes, Receive, Send
 from warmline.auth import Caller
-from warmline.errors import NotFound, Unauthenticated, WarmlineError
+from warmline.errors import NotFound, RateLimited, Unauthenticated, WarmlineError
 from warmline.hosts import ENDPOINTS
 from warmline.recorder import Recorder
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, Dialect
@@ -59,7 +59,9 @@ class HttpApp:
             elif path in _PAGES and scope["method"] in ("GET", "HEAD"):
                 await self._show(scope, path, headers, client)
             else:
-                await self._proxy(scope, path, dialect, headers, client)
+                caller = await self._gate.identify(headers)
+                with self._router.pipeline.admission.admitted(caller.tenant, headers):
+                    await self._proxy(scope, path, dialect, headers, caller, client)
         except Exception as error:
             if client.has_started:
                 raise  # The server then breaks the connection, which is all that is left to say.
@@ -72,9 +74,10 @@ class HttpApp:
         path: str,
         dialect: Dialect.ValueType,
         headers: dict[str, str],
+        caller: Caller,
         client: "_Client",
     ) -> None:
-        caller, method = await self._gate.identify(headers), scope["method"]
+        method = scope["method"]
         body = await read_body(client.receive, headers, self._settings.router.upstream_timeout_seconds)
         query = scope["query_string"].decode("latin-1")
         request = Request(caller, dialect, headers, body, options_from(headers), query)
@@ -98,6 +101,7 @@ class HttpApp:
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
         caller = await self._viewer(headers, must_log_in=query.pop("login", None) is not None)
         if path == "/metrics":
+            await self._router.pipeline.server_metrics.refresh()
             return await self._probes({"path": path}, client.receive, client.send_message)
         await self._router.pipeline.outbox.flush()
         wanted = GetPageRequest(json=path.endswith(".json"), query=query)
@@ -173,4 +177,6 @@ def _error_response(error: Exception, dialect: Dialect.ValueType, *, is_page: bo
         log.error("A request failed", exc_info=error)
         error = WarmlineError("an internal error was logged")
     headers = {"content-type": "application/json"} | (_CHALLENGE if is_page and error.status == 401 else {})
+    if isinstance(error, RateLimited):
+        headers["retry-after"] = str(error.retry_after)
     return Response(error.status, headers, dialects.error_body(dialect, error.status, str(error)))

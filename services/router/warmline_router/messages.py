@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.v1.common_pb2 import Dialect, Options, Usage
+from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_UNSPECIFIED, Dialect, Options, Ttl, Usage
 
 _SWITCHES = dict.fromkeys(("on", "true", "yes", "1"), True) | dict.fromkeys(
     ("off", "false", "no", "0"), False
 )
+_LIFETIMES = {"": TTL_UNSPECIFIED, "5m": TTL_5M, "1h": TTL_1H}
 
 
 @dataclass(slots=True, repr=False)
@@ -23,6 +24,7 @@ class Request:
     query: str = ""
     volatile: Sequence[str] = ()
     document: Json | None = None  # The body, if it has been parsed already.
+    is_fallback: bool = False
 
 
 @dataclass(slots=True)
@@ -40,7 +42,14 @@ def options_from(headers: Mapping[str, str]) -> Options:
         compaction=_switch(headers, "x-warmline-compaction"),
         answers=headers.get("x-warmline-answers", "").strip().lower(),
         version=headers.get("x-warmline-version", ""),
+        warm=_lifetime(headers, "x-warmline-warm"),
     )
+
+
+def _lifetime(headers: Mapping[str, str], name: str) -> Ttl.ValueType:
+    if (ttl := _LIFETIMES.get(headers.get(name, "").strip().lower())) is None:
+        raise InvalidRequest(f"{name}: `5m` or `1h` is required")
+    return ttl
 
 
 def _switch(headers: Mapping[str, str], name: str) -> bool | None:

@@ -10,3 +10,7 @@ HEALED = Counter("warmline_router_healed", "Refused requests that then succeeded
 OVERFLOW = Counter("warmline_router_overflow", "Items dropped because their queue was full", ["queue"])
 PINGS = Counter("warmline_router_pings", "Keep-warm pings", ["result"])
 HELD_BYTES = Gauge("warmline_router_held_bytes", "Requests that wait for a ping or an idle summary")
+MEMBER_UP = Gauge("warmline_router_member_up", "Whether a pool's member takes requests", ["upstream"])
+FAILOVERS = Counter("warmline_router_failovers", "Requests that a member left to another", ["upstream"])
+REFUSED = Counter("warmline_router_refused", "Work that met a limit or was shed", ["reason"])
+FALLBACKS = Counter("warmline_router_fallbacks", "Requests that a fallback model answered", ["model"])

@@ -16,14 +16,17 @@ from warmline.hosts import Hosts
 from warmline.provider import Reply
 from warmline.runtime import Runtime
 from warmline.v1.assembler_pb2 import ObserveResponse
-from warmline_router import accounting, healing, outgoing
+from warmline_router import accounting, fallback, healing, outgoing, unaided
+from warmline_router.admission import Admission
+from warmline_router.erasures import Erasures
 from warmline_router.fan_out import FanOut
 from warmline_router.host_health import HostHealth
 from warmline_router.messages import Request, Response
 from warmline_router.metrics import HEALED, REQUESTS
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
-from warmline_router.pools import pick
+from warmline_router.pools import Pools
+from warmline_router.server_metrics import ServerMetrics
 from warmline_router.stored_answers import StoredAnswers
 from warmline_router.summaries import Summaries
 from warmline_router.turn import Turn, read
@@ -33,21 +36,29 @@ from warmline_router.upkeep import Upkeep
 class Pipeline:
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
         self._runtime, self._settings, self._peers = runtime, runtime.settings, peers
-        self._provider = runtime.provider
         self._fan_out = FanOut(runtime.settings.router.fan_out_seconds)
         self.hosts = Hosts(runtime.settings)
         self.health = HostHealth(runtime)
+        self.pools, self.admission = Pools(runtime), Admission(runtime)
+        self.server_metrics = ServerMetrics(runtime.provider, self.hosts)
         self.outbox = Outbox(runtime, peers.stats)
         self._stored = StoredAnswers(runtime, peers.answers, self.outbox)
-        self.upkeep = Upkeep(runtime, peers, self.outbox)
+        self.upkeep = Upkeep(runtime, peers, self.outbox, self.admission)
         self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
+        self.erasures = Erasures(runtime, self._let_go)
 
     async def answer(self, request: Request) -> AsyncGenerator[Response | bytes, None]:
         """Yields a `Response`, then its chunks if it is a stream. Closing this cancels the call."""
         turn = await self.begin(request)
-        async with aclosing(self._stored.around(turn, self._fetch(turn))) as parts:
+        usual = self._stored.around(turn, self._fetch(turn))
+        models = self._settings.router.fallback_models
+        async with aclosing(fallback.around(turn, usual, models, self.answer)) as parts:
             async for part in parts:
                 yield part
+
+    def _let_go(self, tenant: str, session: str) -> int:
+        self.summaries.forget(tenant, session)
+        return self.upkeep.forget(tenant, session)
 
     async def _fetch(self, turn: Turn) -> AsyncGenerator[Response | bytes, None]:
         request = turn.request
@@ -80,6 +91,7 @@ class Pipeline:
             if ending:
                 yield ending
         finally:
+            self.pools.release(turn)
             self._conclude_once(turn)
 
     async def begin(self, request: Request, *, dry_run: bool = False) -> Turn:
@@ -96,16 +108,19 @@ class Pipeline:
             turn.layout = await self._peers.assembler.ask(
                 "assemble", question, turn.request.caller, size=size
             )
-        turn.target = pick(turn.pool, turn.tenant, turn.session)
+        turn.target = await self.pools.choose(turn)
         turn.sent, turn.sent_headers = outgoing.upstream_call(turn)
+        if turn.route.cache_salt and not (turn.layout or turn.untouched or turn.step.own):
+            turn.sent = unaided.salted(turn.sent, turn.tenant, self._runtime.vault)
 
     async def _send_until_accepted(self, turn: Turn) -> Reply:
         while True:
             await self.lay_out(turn)
+            self.pools.occupy(turn)
             async with self._fan_out.in_order(turn):
-                url, timeout = outgoing.upstream_url(turn), self._settings.router.upstream_timeout_seconds
-                reply = await self._provider.send(url, turn.sent_headers, turn.sent, timeout=timeout)
+                reply = await self.pools.send(turn)
             turn.status = reply.status
+            self.admission.note_status(turn.tenant, reply.status)
             if reply.status not in healing.REFUSALS or turn.untouched:
                 return reply
             step = healing.next_step(turn.step, turn.sent_layout, turn.is_edited, await reply.read())
@@ -136,6 +151,10 @@ class Pipeline:
 
     async def _conclude(self, turn: Turn) -> None:
         """Runs for every turn: answered, failed or cancelled."""
+        if self.erasures.overtook(turn):
+            return
+        if turn.target.self_hosted:
+            self.server_metrics.servers.add(turn.target.host)
         observed = None
         if turn.layout:
             observation = accounting.observation(turn, turn.layout)

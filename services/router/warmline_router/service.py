@@ -31,7 +31,8 @@ class Router:
 
     async def complete(self, call: rpc.CompleteRequest, caller: Caller) -> rpc.CompleteResponse:
         request = self._request(call, caller, stream=False)
-        response, *chunks = [part async for part in self.pipeline.answer(request)]
+        with self.pipeline.admission.admitted(caller.tenant, request.headers):
+            response, *chunks = [part async for part in self.pipeline.answer(request)]
         assert isinstance(response, Response)
         body = response.body or b"".join(chunk for chunk in chunks if isinstance(chunk, bytes))
         return rpc.CompleteResponse(
@@ -47,18 +48,19 @@ class Router:
         self, call: rpc.StreamRequest, caller: Caller
     ) -> AsyncGenerator[rpc.StreamResponse, None]:
         request = self._request(call, caller, stream=True)
-        async with aclosing(self.pipeline.answer(request)) as parts:
-            async for part in parts:
-                if isinstance(part, bytes):
-                    yield rpc.StreamResponse(data=part)
-                else:
-                    response = part
-                    yield rpc.StreamResponse(
-                        status=part.status,
-                        headers=part.headers,
-                        dialect=request.dialect,
-                        data=part.body or b"",
-                    )
+        with self.pipeline.admission.admitted(caller.tenant, request.headers):
+            async with aclosing(self.pipeline.answer(request)) as parts:
+                async for part in parts:
+                    if isinstance(part, bytes):
+                        yield rpc.StreamResponse(data=part)
+                    else:
+                        response = part
+                        yield rpc.StreamResponse(
+                            status=part.status,
+                            headers=part.headers,
+                            dialect=request.dialect,
+                            data=part.body or b"",
+                        )
         yield rpc.StreamResponse(usage=response.usage)
 
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
@@ -74,8 +76,11 @@ class Router:
         return resolved
 
     async def forget(self, call: ForgetRequest, caller: Caller) -> ForgetResponse:
-        records = self.pipeline.upkeep.forget(caller.tenant, call.session)
-        self.pipeline.summaries.forget(caller.tenant, call.session)
+        return await self.erase(call, caller, among_others=self.runtime.settings.replicated)
+
+    async def erase(self, call: ForgetRequest, caller: Caller, *, among_others: bool) -> ForgetResponse:
+        """`among_others` says that other routers may be running."""
+        records = await self.pipeline.erasures.begin(caller.tenant, call.session, among_others=among_others)
         is_flushed = await self.pipeline.outbox.flush()  # Or usage would arrive after its erasure.
         asked = (peer.wait_for("forget", call, caller) for peer in self.peers.all)
         failed = set() if is_flushed else {"stats"}
@@ -87,8 +92,10 @@ class Router:
                 failed.add(peer.name)
             elif isinstance(result, ForgetResponse):
                 records += result.records
+        records += await self.pipeline.pools.forget(caller.tenant, call.session)
         if not call.session:
             records += await self.pipeline.health.findings.erase(caller.tenant)
+        await self.pipeline.erasures.finish()
         if failed:
             raise Unavailable(f"not erased from {', '.join(sorted(failed))}; try again")
         return ForgetResponse(records=records)

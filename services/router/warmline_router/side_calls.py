@@ -16,7 +16,7 @@ from warmline_router import headers, outgoing
 from warmline_router.healing import REFUSALS
 from warmline_router.messages import Request, Response
 from warmline_router.pipeline import Pipeline
-from warmline_router.pools import pick
+from warmline_router.placement import home
 
 _PINS = ("metadata", "session_id", "provider", "cache_salt")  # Counting refuses them.
 # Other endpoints, such as files and batches, would show one tenant what another stored with the same key.
@@ -66,7 +66,7 @@ class SideCalls:
         """Any other endpoint, unread."""
         model = path.removeprefix("/models/") if path.startswith("/models/") else _model_in(request.body)
         pool = self._hosts.pool(model[:512], request.dialect, request.caller.provider_key)
-        host = pick(pool, request.caller.tenant).host
+        host = home(pool, request.caller.tenant).host
         is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
         if not is_open and (self._is_shared or headers.uses_configured_key(request, host)):
             raise NotFound("Warmline does not serve this endpoint where an upstream is shared")

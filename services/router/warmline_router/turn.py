@@ -21,7 +21,7 @@ from warmline_router import headers
 from warmline_router.attribution import without_attribution
 from warmline_router.healing import Step
 from warmline_router.messages import Request
-from warmline_router.pools import pick
+from warmline_router.placement import home
 
 _MAX_MODEL_LENGTH = 512
 
@@ -50,6 +50,7 @@ class Turn:
     layout: AssembleResponse | None = None
     step: Step = field(default_factory=Step)
     refusals: int = 0
+    tried: Sequence[str] = ()  # The members of the pool that this step has been sent to.
     sent: bytes = b""
     sent_headers: dict[str, str] = field(default_factory=dict)
 
@@ -93,7 +94,7 @@ def read(request: Request, hosts: Hosts, now: float, *, observe: bool) -> Turn:
     if not isinstance(model, str) or len(model) > _MAX_MODEL_LENGTH:
         raise InvalidRequest(f"model: a string of at most {_MAX_MODEL_LENGTH} characters is required")
     pool = hosts.pool(model, request.dialect, request.caller.provider_key)
-    target = pick(pool, request.caller.tenant)
+    target = home(pool, request.caller.tenant)
     route, passed = target.route, headers.passed_on(request.headers)
     passed.setdefault("content-type", "application/json")
     turn = Turn(request, document, passed, route.known_model or model, pool, target, route, now)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from warmline import thinking
+from warmline import jsonio, thinking
 from warmline.notes import Note, fenced, note_position, with_notes
 from warmline.prompt import Prompt
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, Unbind
 from warmline.v1.common_pb2 import DIALECT_MESSAGES
+from warmline.vault import Vault
 
 
 def with_volatile(prompt: Prompt, volatile: Sequence[str]) -> Prompt:
@@ -26,3 +27,9 @@ def unbound(
         return prompt.with_(fields=thinking.with_drop_block(prompt.fields)), {"anthropic-beta": betas}
     messages = filter(thinking.has_content, map(thinking.stripped, prompt.messages))
     return prompt.with_(messages=list(messages)), {}
+
+
+def salted(body: bytes, tenant: str, vault: Vault) -> bytes:
+    """With the assembler's own salt, so that the tenant's cache stays both private and warm."""
+    fields = jsonio.loads(body)
+    return jsonio.dumps(fields | {"cache_salt": vault.pin(tenant) + str(fields.get("cache_salt") or "")})

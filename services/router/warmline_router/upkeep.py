@@ -1,5 +1,6 @@
 """What the router does between a conversation's turns: summaries, and pings that keep its cache warm."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from warmline.v1.common_pb2 import PURPOSE_PING, Usage
 from warmline.v1.stats_pb2 import UsageRecord
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_WHEN_IDLE, CompressRequest, CompressResponse
 from warmline_router.accounting import headline, own_call
+from warmline_router.admission import Admission
 from warmline_router.budget import Budget
 from warmline_router.healing import REFUSALS
 from warmline_router.held import Held, HeldRequests
@@ -39,11 +41,11 @@ _MOST_SUMMARIES = 64  # In flight; each holds two request bodies.
 
 
 class Upkeep:
-    def __init__(self, runtime: Runtime, peers: Peers, outbox: Outbox) -> None:
+    def __init__(self, runtime: Runtime, peers: Peers, outbox: Outbox, admission: Admission) -> None:
         self._runtime, self._clock, self._peers, self._outbox = runtime, runtime.clock, peers, outbox
-        self._budget = Budget(runtime)
+        self._budget, self._admission = Budget(runtime), admission
         self._held = HeldRequests(runtime.settings.router.held_megabytes)
-        self._summaries = 0
+        self._summaries: dict[asyncio.Task[object], tuple[str, str]] = {}  # With their tenant and session.
         runtime.closing.callback(self._held.drop_all, lambda _: True)
 
     def follow(self, turn: Turn, layout: AssembleResponse, observed: ObserveResponse) -> None:
@@ -59,21 +61,26 @@ class Upkeep:
                 self._hold(Held(turn.request.caller, turn.session, *call, prefix, summary))
             else:
                 self._held.drop(turn.tenant, prefix.id)
-        if urgency == URGENCY_NOW:
+        if urgency == URGENCY_NOW and self._admission.admits_background(turn.tenant):
             summary = compress_request(turn, observed.token_ratio)
             self._runtime.spawn(self.compress(summary, turn.request.caller, turn.target.is_relay))
 
     def forget(self, tenant: str, session: str) -> int:
+        for job, (owner, theirs) in self._summaries.items():
+            if owner == tenant and session in ("", theirs):
+                job.cancel()
         return self._held.drop_all(
             lambda held: held.caller.tenant == tenant and session in ("", held.session)
         )
 
     async def compress(self, request: CompressRequest, caller: Caller, via_relay: bool) -> CompressResponse:
         """Never raises: a lost job starts again on the next turn."""
-        if self._summaries >= _MOST_SUMMARIES:
+        if len(self._summaries) >= _MOST_SUMMARIES:
             OVERFLOW.labels("summaries").inc()
             return CompressResponse(reason="too many summaries are being written", running=True)
-        self._summaries, started_at = self._summaries + 1, self._clock.now()
+        job, started_at = asyncio.current_task(), self._clock.now()
+        assert job is not None
+        self._summaries[job] = caller.tenant, request.session
         as_router = Caller(caller.tenant, is_service=True)
         try:
             response: CompressResponse = await self._peers.summarizer.wait_for("compress", request, as_router)
@@ -81,7 +88,7 @@ class Upkeep:
             self._peers.summarizer.note_failure(error)
             return CompressResponse(reason="the summarizer failed")
         finally:
-            self._summaries -= 1
+            del self._summaries[job]
         for call in response.calls:
             record = own_call(call, caller.tenant, started_at)
             record.session = request.session
@@ -111,6 +118,8 @@ class Upkeep:
 
     async def _tend(self, held: Held) -> WarmPrefix | None:
         """Returns the prefix if a ping has renewed it."""
+        if not self._admission.admits_background(held.caller.tenant):
+            return None
         if (prefix := await self._review(held)) is None:
             return None
         if summary := held.summary:

@@ -62,6 +62,7 @@ class Editor:
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
         shelf = await self._store.shelf(caller.tenant)
         ids = {summary.id for summary in of_session(shelf, request.session)} if request.session else None
+        await self._store.erase_pause(caller.tenant, request.session)
         return ForgetResponse(records=await self._store.erase(caller.tenant, ids))
 
     async def callers(self, session: str = "") -> list[Caller]:

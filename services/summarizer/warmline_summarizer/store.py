@@ -91,10 +91,11 @@ class Store:
         return stored
 
     async def erase(self, tenant: str, ids: set[str] | None = None) -> int:
-        """These summaries or, without `ids`, all that is held of the tenant."""
-        if ids is None:
-            await self._pauses.erase(tenant)
+        """These summaries or, without `ids`, all of the tenant's."""
         return await self._summaries.erase(tenant, lambda summary: ids is None or summary.id in ids)
+
+    async def erase_pause(self, tenant: str, session: str) -> None:
+        await self._pauses.erase(tenant, lambda pause: session in ("", pause.session))
 
     async def pause_of(self, tenant: str, session: str) -> Pause | None:
         return (await self._pauses.shelf(tenant)).get(self.name_of(tenant, session))
