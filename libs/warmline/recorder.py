@@ -12,8 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from warmline import jsonio
 from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX
-from warmline.errors import Misconfigured
+from warmline.errors import InvalidRequest, Misconfigured
 from warmline.runtime import Runtime
 from warmline.trace import PSEUDONYM, Call, Row, parse
 
@@ -86,7 +87,8 @@ class Recorder:
                 line = line.replace(key, self._pseudonym(key))
         try:
             parse(0, line)
-        except (ValueError, RecursionError):  # It would stop a replay of all the rest.
+            jsonio.loads(body)
+        except (ValueError, RecursionError, InvalidRequest):  # It would stop a replay of all the rest.
             return None
         return line + b"\n"
 

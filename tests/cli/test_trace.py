@@ -55,7 +55,8 @@ async def test_a_recording_is_private_and_holds_no_key(start_gateway, tmp_path):
         await gateway.http.post(
             "/messages?key=query-secret", headers=headers, content=json.dumps(sent, indent=2)
         )
-        await gateway.http.post("/messages", headers=headers, content="{broken")
+        for broken in (b"{broken", b'{"not UTF-8": "\xff"}'):
+            await gateway.http.post("/messages", headers=headers, content=broken)
     await gateway.post(body("", [], mcp_servers=[{"authorization_token": "mcp-secret"}]), key="another")
     await gateway.runtime.close()
 

@@ -4,15 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
-from warmline import trace
+from warmline import jsonio, trace
 from warmline.auth import CREDENTIAL_HEADERS
 from warmline.errors import InvalidRequest
-
-
-class _Model(msgspec.Struct):
-    model: str = ""
 
 
 @dataclass
@@ -33,8 +27,8 @@ def survey(path: Path) -> Survey:
     found = Survey(path)
     for call in trace.read(path):
         try:
-            model = msgspec.json.decode(call.body, type=_Model).model
-        except ValueError as error:
+            model = str(jsonio.loads(call.body).get("model", ""))
+        except InvalidRequest as error:
             raise InvalidRequest(f"{path}, line {call.line}: `body`: {error}") from None
         found.first_at = found.first_at if found.requests else call.at
         found.requests += 1
