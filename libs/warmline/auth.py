@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
-from cachetools import TTLCache
 
+from warmline.bounds import CountedCache
 from warmline.errors import NotFound, Unauthenticated
 from warmline.settings import Settings
 from warmline.storage.database import Database, DatabaseDown, metadata
@@ -46,7 +46,7 @@ class Gate:
     def __init__(self, settings: Settings, database: Database, vault: Vault) -> None:
         self._settings, self._database, self._vault = settings, database, vault
         self._service_token = vault.digest("service token", "").hex()
-        self._checked: TTLCache[str, tuple[float, str]] = TTLCache(20_000, _OUTAGE_GRACE_SECONDS)
+        self._checked = CountedCache[str, tuple[float, str]]("verified_keys", 20_000, _OUTAGE_GRACE_SECONDS)
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         """`headers` are HTTP headers or gRPC metadata, with lower-case names."""
@@ -112,8 +112,9 @@ class Gate:
         listed = sa.select(credentials.c.tenant).where(
             credentials.c.digest == digest, credentials.c.revoked_at.is_(None)
         )
+        run = self._database.run_briefly if tenant or unlisted else self._database.run_patiently
         try:
-            found: str | None = await self._database.run_briefly(lambda connection: connection.scalar(listed))
+            found: str | None = await run(lambda connection: connection.scalar(listed))
         except DatabaseDown:
             if tenant or unlisted:
                 return tenant or unlisted

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CLOSING_GRACE_SECONDS = 3.0
+_JUMP_SECONDS = 86_400
+_DOUBT_SECONDS = 6 * 3600
 
 
 class Runtime:
@@ -55,6 +58,10 @@ class Runtime:
         self.closing.push_async_callback(provider.close)
         return provider
 
+    def steady_time(self) -> float:
+        """Seconds for measuring spans. Unlike the clock's, they never jump when the system's time is set."""
+        return self.clock.now() if isinstance(self.clock, VirtualClock) else time.monotonic()
+
     def spawn(self, job: Coroutine[Any, Any, object]) -> "asyncio.Task[None]":
         """Run `job` in the background, apart from the request that caused it. A failure is logged."""
         task = asyncio.create_task(_logged(job), context=contextvars.Context())
@@ -75,6 +82,22 @@ class Runtime:
         self._chores.append(asyncio.create_task(repeat()))
         if also_at_close:
             self._last_chores.append(chore)
+
+    def sweep_every(self, seconds: float, sweep: Callable[[], Awaitable[object]]) -> None:
+        """`every`, for a chore that deletes by age. It rests for hours after the clock has leapt ahead."""
+        believed, doubted_since = self.clock.now() - self.steady_time(), None
+
+        async def sweep_unless_in_doubt() -> None:
+            nonlocal believed, doubted_since
+            uptime = self.steady_time()
+            if (offset := self.clock.now() - uptime) > believed + _JUMP_SECONDS:
+                doubted_since = doubted_since or uptime
+                if uptime - doubted_since < _DOUBT_SECONDS:
+                    return
+            believed, doubted_since = offset, None
+            await sweep()
+
+        self.every(seconds, sweep_unless_in_doubt)
 
     async def settle(self) -> None:
         """Wait for all spawned jobs, and for those that they spawn."""
@@ -114,7 +137,7 @@ async def open_runtime(
     try:
         await database.run(migrate)
         runtime = Runtime(settings, clock or Clock(), database, await unlock(database, master), transport)
-        runtime.every(600, runtime.leases.sweep)
+        runtime.sweep_every(600, runtime.leases.sweep)
         try:
             yield runtime
         finally:

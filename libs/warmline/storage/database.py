@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import sqlalchemy as sa
+from prometheus_client import Counter
 from sqlalchemy.dialects import sqlite
 
 from warmline.errors import Misconfigured, Unavailable
@@ -21,7 +25,16 @@ metadata = sa.MetaData()
 _THREADS = 4
 _MOST_WAITING = 2000
 _PATIENCE_SECONDS = 1.0
-_REST_SECONDS = 2.0
+_LONGER_PATIENCE_SECONDS = 4.0
+_PROBE_SECONDS = 0.25
+_NOT_OUR_FAULT = (sa.exc.OperationalError, sa.exc.InterfaceError)
+_REFUSED = Counter("warmline_database_refused", "Transactions that were not even tried", ["reason"])
+_POSTGRES_TIMEOUTS = {  # A server that has vanished closes no connection.
+    "connect_timeout": 5,
+    "tcp_user_timeout": 15_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 5,
+}
 
 
 class DatabaseDown(Unavailable):
@@ -29,35 +42,48 @@ class DatabaseDown(Unavailable):
 
 
 class Database:
+    """A call that fails or is given up on starts an outage, which lasts until a probe is answered.
+
+    Calls are refused meanwhile, so only the first few requests wait for a database that has stalled.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.engine = _create_engine(settings)
         self.is_postgres = self.engine.dialect.name == "postgresql"
         self._threads = ThreadPoolExecutor(_THREADS, "database")
         self._waiting = 0
-        self._resting_until = 0.0
+        self._probe: asyncio.Task[None] | None = None
+        self._silent_since = 0.0
+        self._connections: WeakSet[Any] = WeakSet()
+        if self.is_postgres:
+            sa.event.listen(self.engine, "connect", lambda connection, _: self._connections.add(connection))
 
     async def run(self, work: Callable[[sa.Connection], T]) -> T:
         """Do `work` in one transaction."""
+        started = time.monotonic()
+        if self._probe and started - self._silent_since > _LONGER_PATIENCE_SECONDS:
+            raise _refusal("outage", "the database is not answering")
         if self._waiting >= _MOST_WAITING:
-            raise DatabaseDown("the database is too far behind")
+            raise _refusal("queue_full", "the database is too far behind")
         self._waiting += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._transact, work)
+            return await self._in_thread(work)
+        except asyncio.CancelledError:
+            if time.monotonic() - started > _PATIENCE_SECONDS:
+                self._start_outage(started, "it is not answering")
+            raise
         finally:
             self._waiting -= 1
 
     async def run_briefly(self, work: Callable[[sa.Connection], T]) -> T:
-        """`run` for the request path. Once the database fails or stalls, calls fail at once for a while."""
-        if time.monotonic() < self._resting_until:
-            raise DatabaseDown("the database is not answering")
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                return await self.run(work)
-        except (TimeoutError, DatabaseDown) as error:
-            if time.monotonic() >= self._resting_until:
-                log.warning("Going on without the database: %s", str(error) or "it is not answering")
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            raise DatabaseDown("the database is not answering") from error
+        """`run` for a request that can do without the result."""
+        if self._probe:
+            raise _refusal("outage", "the database is not answering")
+        return await self._run_within(_PATIENCE_SECONDS, work)
+
+    async def run_patiently(self, work: Callable[[sa.Connection], T]) -> T:
+        """`run` for a request that needs the result: it sits out a hiccup, but not an outage."""
+        return await self._run_within(_LONGER_PATIENCE_SECONDS, work)
 
     def insert(self, table: sa.Table) -> Any:
         """An INSERT that offers `on_conflict_do_update` and `on_conflict_do_nothing`."""
@@ -68,15 +94,58 @@ class Database:
         return postgresql.insert(table)
 
     def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.engine.dispose()
+        for connection in list(self._connections):  # A thread that waits on one keeps the process alive.
+            _hang_up(connection)
+
+    async def _run_within(self, seconds: float, work: Callable[[sa.Connection], T]) -> T:
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.run(work)
+        except (TimeoutError, DatabaseDown) as error:
+            self._start_outage(started, str(error) or "it is not answering")
+            raise DatabaseDown("the database is not answering") from error
+
+    def _start_outage(self, since: float, cause: str) -> None:
+        if self._probe is None:
+            log.warning("Going on without the database: %s", cause)
+            self._silent_since, self._probe = since, asyncio.create_task(self._await_recovery())
+
+    async def _await_recovery(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_PROBE_SECONDS)
+                with suppress(DatabaseDown):
+                    await self._in_thread(lambda connection: connection.scalar(sa.select(1)))
+                    return log.info("The database is answering again")
+        finally:
+            self._probe = None
+
+    def _in_thread(self, work: Callable[[sa.Connection], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._threads, self._transact, work)
 
     def _transact(self, work: Callable[[sa.Connection], T]) -> T:
         try:
             with self.engine.begin() as connection:
                 return work(connection)
-        except (sa.exc.OperationalError, sa.exc.InterfaceError) as error:
-            raise DatabaseDown(f"the database failed: {error.orig}") from error
+        except sa.exc.DBAPIError as error:
+            if error.connection_invalidated or isinstance(error, _NOT_OUR_FAULT):
+                raise DatabaseDown(f"the database failed: {error.orig}") from error
+            raise
+
+
+def _refusal(reason: str, message: str) -> DatabaseDown:
+    _REFUSED.labels(reason).inc()
+    return DatabaseDown(message)
+
+
+def _hang_up(connection: Any) -> None:
+    with suppress(OSError, connection.Error), socket.socket(fileno=socket.dup(connection.fileno())) as line:
+        line.shutdown(socket.SHUT_RDWR)
 
 
 def _create_engine(settings: Settings) -> sa.Engine:
@@ -92,18 +161,26 @@ def _create_engine(settings: Settings) -> sa.Engine:
             return engine
         if url.get_backend_name() not in ("postgres", "postgresql"):
             raise Misconfigured("database_url: only sqlite:// and postgresql:// are supported")
-        return sa.create_engine(
+        engine = sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
-            connect_args={"connect_timeout": 5, "tcp_user_timeout": 15_000},
+            connect_args=_POSTGRES_TIMEOUTS,
             pool_pre_ping=True,
             hide_parameters=True,
         )
+        sa.event.listen(engine, "connect", _tune_postgres)
+        return engine
     except OSError as error:
         raise Misconfigured(f"data_dir: {error}") from None
     except (sa.exc.ArgumentError, ValueError):
         raise Misconfigured("database_url: not a database URL") from None
     except ImportError:
         raise Misconfigured("database_url: PostgreSQL needs the `postgres` extra") from None
+
+
+def _tune_postgres(connection: Any, _record: object) -> None:
+    # Or a replica that froze in a transaction would keep its locks, and stall the others.
+    connection.execute("SET idle_in_transaction_session_timeout = '15s'")
+    connection.commit()
 
 
 def _tune_sqlite(connection: Any, _record: object) -> None:

@@ -7,6 +7,8 @@ import sqlalchemy as sa
 from warmline.clock import Clock
 from warmline.storage.database import Database, metadata
 
+_LONGEST_SECONDS = 86_400
+
 leases = sa.Table(
     "leases",
     metadata,
@@ -14,6 +16,11 @@ leases = sa.Table(
     sa.Column("holder", sa.String, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
 )
+
+
+def _is_void(now: float) -> sa.ColumnElement[bool]:
+    """Run out, or taken by a clock that was far ahead."""
+    return (leases.c.expires_at <= now) | (leases.c.expires_at > now + _LONGEST_SECONDS)
 
 
 class Leases:
@@ -31,16 +38,18 @@ class Leases:
             .on_conflict_do_update(
                 index_elements=["name"],
                 set_=terms,
-                where=(leases.c.expires_at <= now) | (leases.c.holder == holder),
+                where=_is_void(now) | (leases.c.holder == holder),
             )
             .returning(leases.c.holder)
         )
-        return holder if await self._database.run(lambda connection: connection.scalar(take)) else None
+        return (
+            holder if await self._database.run_patiently(lambda connection: connection.scalar(take)) else None
+        )
 
     async def release(self, name: str, holder: str) -> None:
         mine = (leases.c.name == name) & (leases.c.holder == holder)
         await self._database.run(lambda connection: connection.execute(leases.delete().where(mine)))
 
     async def sweep(self) -> None:
-        expired = leases.delete().where(leases.c.expires_at <= self._clock.now())
+        expired = leases.delete().where(_is_void(self._clock.now()))
         await self._database.run(lambda connection: connection.execute(expired))

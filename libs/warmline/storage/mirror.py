@@ -11,12 +11,13 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import sqlalchemy as sa
-from prometheus_client import Counter
 
+from warmline.bounds import EVICTED
 from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline.storage.database import DatabaseDown, metadata
@@ -28,7 +29,8 @@ _WORKER_SYNC_SECONDS = 0.2
 _SWEEP_SECONDS = 600
 _TOMBSTONE_SECONDS = 86_400
 _KEYS_PER_ANCHOR = 8
-_EVICTED = Counter("warmline_evicted_records", "Records dropped because their table was full", ["table"])
+_ROWS_AT_ONCE = 500  # They are encoded on the event loop.
+_FULL_TENANTS = 100  # SQL has room for this many.
 
 
 def mirror_table(name: str) -> sa.Table:
@@ -67,6 +69,7 @@ class Shelf(Generic[T]):
         self.tenant = tenant
         self.writer = secrets.randbits(31)
         self.last_row = 0
+        self.is_loaded = True
         self.synced_at = -_SYNC_SECONDS
         self.held: OrderedDict[str, _Held[T]] = OrderedDict()
         self._keys_by_anchor: dict[int, tuple[str, ...]] = {}
@@ -87,7 +90,7 @@ class Shelf(Generic[T]):
         self.hold(key, value, expires_at)
         self._mirror.changed(self, key)
         if len(self.held) > self._mirror.limit:
-            _EVICTED.labels(self._mirror.table.name).inc()
+            EVICTED.labels(self._mirror.table.name).inc()
             self.delete(next(iter(self.held)))
 
     def delete(self, key: str) -> None:
@@ -98,21 +101,21 @@ class Shelf(Generic[T]):
         self.drop(key)
         anchors, index = tuple(self._mirror.anchors_of(value)), self._keys_by_anchor
         self.held[key] = _Held(value, expires_at, anchors)
-        self._mirror.size += 1
+        self._mirror.size += self.is_loaded
         for anchor in anchors:
             index[anchor] = (key, *index.get(anchor, ())[: _KEYS_PER_ANCHOR - 1])
 
     def drop(self, key: str) -> None:
         if (held := self.held.pop(key, None)) is None:
             return
-        self._mirror.size -= 1
+        self._mirror.size -= self.is_loaded
         for anchor in held.anchors:
             if others := tuple([each for each in self._keys_by_anchor.pop(anchor, ()) if each != key]):
                 self._keys_by_anchor[anchor] = others
 
 
 class Mirror(Generic[T]):
-    """`limit` bounds each tenant's records, and twice that bounds all that are in memory."""
+    """`limit` bounds each tenant's records. Multiples of it bound memory, unsaved changes and the table."""
 
     def __init__(
         self,
@@ -139,15 +142,15 @@ class Mirror(Generic[T]):
             .order_by(table.c.id)
         )
         runtime.every(self._lag or _SYNC_SECONDS, self.save, also_at_close=True)
-        runtime.every(_SWEEP_SECONDS, self._sweep)
+        runtime.sweep_every(_SWEEP_SECONDS, self.sweep)
 
     async def shelf(self, tenant: str) -> Shelf[T]:
         """Up to date among replicas, and at most a second behind the command line. Never fails."""
         if (shelf := self._shelves.get(tenant)) is None:
             shelf = self._shelves[tenant] = Shelf(self, tenant)
-            while len(self._shelves) > 1 and self.size + len(self._shelves) > 2 * self.limit:
-                self.size -= len(self._shelves.popitem(last=False)[1].held)
         self._shelves.move_to_end(tenant)
+        while self.size + len(self._shelves) > 2 * self.limit and len(self._shelves) > 1:
+            self._unload(self._shelves.popitem(last=False)[1])
         if time.monotonic() - shelf.synced_at >= self._lag:
             with contextlib.suppress(DatabaseDown):
                 await self._load_changes(shelf)
@@ -166,22 +169,32 @@ class Mirror(Generic[T]):
     def changed(self, shelf: Shelf[T], key: str) -> None:
         if not self._lag and not self._unsaved:
             self._runtime.spawn(self.save())
-        if len(self._unsaved) < 4 * self.limit:
+        if len(self._unsaved) < 4 * self.limit or (shelf.tenant, key) in self._unsaved:
             self._unsaved[shelf.tenant, key] = shelf
+        else:
+            EVICTED.labels(f"{self.table.name}_unsaved").inc()
 
     async def save(self) -> None:
         async with self._save_lock:
-            if not self._unsaved:
-                return
-            self._saving, self._unsaved = self._unsaved, {}
-            try:
-                rows = [self._row(shelf, key) for (_, key), shelf in self._saving.items()]
-                await self._runtime.database.run(lambda connection: self._write(connection, rows))
-            except BaseException:
-                self._unsaved = self._saving | self._unsaved
-                raise
-            finally:
-                self._saving = {}
+            for _ in range(0, len(self._unsaved), _ROWS_AT_ONCE):
+                await self._save_some()
+
+    async def _save_some(self) -> None:
+        self._saving = {key: self._unsaved.pop(key) for key in list(islice(self._unsaved, _ROWS_AT_ONCE))}
+        try:
+            rows = [self._row(shelf, key) for (_, key), shelf in self._saving.items()]
+            await self._runtime.database.run(lambda connection: self._write(connection, rows))
+        except BaseException:
+            self._unsaved = self._saving | self._unsaved
+            raise
+        finally:
+            self._saving = {}
+
+    def _unload(self, shelf: Shelf[T]) -> None:
+        """A request may still be using it, but it no longer counts."""
+        self.size -= len(shelf.held)
+        shelf.is_loaded = False
+        EVICTED.labels(f"{self.table.name}_in_memory").inc(len(shelf.held))
 
     async def _load_changes(self, shelf: Shelf[T]) -> None:
         if shelf.last_row:  # Until the first load ends, everyone waits for it.
@@ -221,7 +234,7 @@ class Mirror(Generic[T]):
             )
         connection.execute(insert.prefix_with("OR REPLACE", dialect="sqlite"), rows)
 
-    async def _sweep(self) -> None:
+    async def sweep(self) -> None:
         now = self.now()
         for shelf in list(self._shelves.values()):
             if shelf.held:  # An idle shelf must learn of erasures too, and before their tombstones expire.
@@ -230,3 +243,8 @@ class Mirror(Generic[T]):
                 shelf.drop(key)
         expired = self.table.delete().where(self.table.c.expires_at <= now)
         await self._runtime.database.run(lambda connection: connection.execute(expired))
+        ids = sa.select(self.table.c.id).order_by(self.table.c.id.desc())
+        first_too_many = ids.offset(_FULL_TENANTS * self.limit).limit(1).scalar_subquery()
+        excess = self.table.delete().where(self.table.c.id <= first_too_many)
+        count = await self._runtime.database.run(lambda connection: connection.execute(excess).rowcount)
+        EVICTED.labels(self.table.name).inc(count)

@@ -27,6 +27,7 @@ def migrate(connection: sa.Connection, revision: str = "head") -> None:
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     else:
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
     alembic = config.Config(attributes={"connection": connection})
     alembic.set_main_option("script_location", "warmline_migrations:.")

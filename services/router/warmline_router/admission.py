@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from cachetools import TTLCache
-
+from warmline.bounds import CountedCache
 from warmline.errors import InvalidRequest, RateLimited
 from warmline.runtime import Runtime
 from warmline.settings.router import TenantLimits
@@ -24,12 +23,12 @@ _UNLIMITED = TenantLimits()
 
 class Admission:
     def __init__(self, runtime: Runtime) -> None:
-        self._settings, self._now = runtime.settings.router, runtime.clock.now
+        self._settings, self._now = runtime.settings.router, runtime.steady_time
         self._open: Counter[str] = Counter()
         self._total = 0
         # When each tenant's allowance is whole again, which is never more than a minute away.
-        self._refilled_at: TTLCache[str, float] = TTLCache(_MOST_TENANTS, _MINUTE, self._now)
-        self._strained: TTLCache[str, bool] = TTLCache(_MOST_TENANTS, _STRAIN_SECONDS, self._now)
+        self._refilled_at = CountedCache[str, float]("allowances", _MOST_TENANTS, _MINUTE, timer=self._now)
+        self._strained = CountedCache[str, bool]("strained", _MOST_TENANTS, _STRAIN_SECONDS, timer=self._now)
 
     @contextmanager
     def admitted(self, tenant: str, headers: Mapping[str, str]) -> Iterator[None]:

@@ -20,7 +20,7 @@ class Budget:
     def __init__(self, runtime: Runtime) -> None:
         self._database, self._clock = runtime.database, runtime.clock
         self._limit = runtime.settings.router.daily_budget_usd
-        runtime.every(3600, self._sweep)
+        runtime.sweep_every(3600, self._sweep)
 
     async def reserve(self, tenant: str, usd: float) -> bool:
         """Takes the money before it is spent, so that neither a crash nor a race can overdraw."""

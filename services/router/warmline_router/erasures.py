@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import msgspec
 import sqlalchemy as sa
-from cachetools import TTLCache
 
+from warmline.bounds import CountedCache
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown, metadata
 from warmline_router.turn import Turn
@@ -32,7 +32,9 @@ class Erasures:
         self._database, self._vault, self._let_go = runtime.database, runtime.vault, let_go
         self._started_at = time.time()
         self._heard: set[bytes] = set()
-        self._erased_at: TTLCache[tuple[str, str], float] = TTLCache(10_000, _LONGEST_TURN_SECONDS)
+        self._erased_at = CountedCache[tuple[str, str], float](
+            "recent_erasures", 10_000, _LONGEST_TURN_SECONDS
+        )
         runtime.every(_LISTEN_SECONDS, self._listen)
         runtime.every(_NOTICE_SECONDS, self._sweep)
 

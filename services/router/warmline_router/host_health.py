@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 host_health = mirror_table("host_health")
 
 _WEEK, _HOUR = timedelta(weeks=1), timedelta(hours=1)
+_TOO_FAR_AHEAD = 2 * _WEEK.total_seconds()  # Such a finding was dated by a wrong clock.
 _STRIKES = 3
 _NEVER_READ = (common.VERDICT_ROUTING_DRIFT, common.VERDICT_MARKERS_IGNORED)
 
@@ -43,7 +44,8 @@ class HostHealth:
         self._warned: LRUCache[tuple[str, ...], bool] = LRUCache(10_000)
 
     async def first_step(self, turn: Turn) -> Step:
-        if (finding := (await self._shelf(turn.tenant)).get(_key(turn))) is None:
+        finding = (await self._shelf(turn.tenant)).get(_key(turn))
+        if finding is None or finding.until > self._clock.now() + _TOO_FAR_AHEAD:
             return Step(turn.route.max_ttl)
         return Step(min(turn.route.max_ttl, Ttl.ValueType(finding.max_ttl)), own=finding.leave_alone)
 

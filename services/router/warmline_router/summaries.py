@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-from cachetools import TTLCache
 
 from warmline import dialects
 from warmline.auth import LOCAL_TENANT, Caller
+from warmline.bounds import CountedCache
 from warmline.errors import InvalidRequest
 from warmline.prompt import Prompt
 from warmline.runtime import Runtime
@@ -49,10 +49,11 @@ class Summaries:
             upkeep,
         )
         self._daily = ""
-        self._seen: TTLCache[tuple[str, str], _Seen] = TTLCache(
+        self._seen = CountedCache[tuple[str, str], _Seen](
+            "seen_summaries",
             _REMEMBERED_BYTES,
             _REMEMBERED_SECONDS,
-            getsizeof=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
+            size_of=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
         )
 
     async def add_context(self, turn: Turn, prompt: Prompt, dry_run: bool) -> None:
