@@ -36,7 +36,7 @@ class Outbox:
             runtime.settings.data_dir / "usage-spool", runtime.settings.router.spool_megabytes
         )
         self._resending = asyncio.Lock()
-        runtime.every(_RETRY_SECONDS, self._resend)
+        runtime.every(_RETRY_SECONDS, self._resend, also_at_close=True)  # The folder may go with the pod.
         runtime.every(_BATCH_SECONDS, self._send_pending, also_at_close=True)
 
     def add(self, record: UsageRecord) -> None:
@@ -54,19 +54,17 @@ class Outbox:
         if not self._pending:
             return
         batch, self._pending = RecordUsageRequest(records=self._pending), []
-        sending = asyncio.create_task(self._send(batch))
+        sending, is_spooled = asyncio.create_task(self._send(batch)), False
         try:
             await asyncio.wait([sending], timeout=_PATIENCE_SECONDS)
         finally:
-            if not sending.done() or not sending.result():
+            if not (sending.done() and sending.result()):
+                is_spooled = self._spool.add(self._runtime.vault.seal("usage", batch.SerializeToString()))
                 self._runtime.spawn(asyncio.wait([sending]))
-                self._keep(batch)
-
-    def _keep(self, batch: RecordUsageRequest) -> None:
-        if not self._spool.add(self._runtime.vault.seal("usage", batch.SerializeToString())):
-            room = _MOST_PENDING - len(self._pending)  # The disk is full, so memory is all that is left.
-            self._pending += batch.records[:room]
-            OVERFLOW.labels("usage").inc(max(0, len(batch.records) - room))
+        if not is_spooled and not await sending:  # The disk is full, so memory is all that is left.
+            records = [*batch.records, *self._pending]
+            self._pending = records[:_MOST_PENDING]
+            OVERFLOW.labels("usage").inc(len(records) - len(self._pending))
 
     async def _resend(self) -> bool:
         async with self._resending:
