@@ -40,8 +40,21 @@ BEHIND_THE_ROUTER = (
 )
 SERVICES = {service.name: service for service in (ROUTER, *BEHIND_THE_ROUTER)}
 
+# A server that stops cancels the calls that it has not begun, so another replica can take them.
+_RETRY = {
+    "retryableStatusCodes": ["CANCELLED"],
+    "maxAttempts": 3,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.1s",
+    "backoffMultiplier": 2,
+}
+_BALANCING = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "methodConfig": [{"name": [{}], "retryPolicy": _RETRY}],
+}
 _CHANNEL_OPTIONS = [
-    ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
+    ("grpc.service_config", json.dumps(_BALANCING)),
+    ("grpc.per_rpc_retry_buffer_size", 8 << 20),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2000),
     ("grpc.dns_min_time_between_resolutions_ms", 2000),

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from contextlib import AsyncExitStack
 
+import grpc
+
 from tests.router.bodies import messages_body, ttls_in
 from tests.support import eventually, prose
 
@@ -57,3 +59,30 @@ async def test_a_new_replica_is_found_and_an_old_one_leaves_without_a_lost_call(
         finished.set()
     assert None not in replicas_seen(router)
     assert set(replicas_seen(router)[-6:]) == {"1h"}
+
+
+async def test_a_call_that_a_stopping_replica_cancels_goes_to_another(
+    start_router, start_assembler, names, cleanup
+):
+    cancelled = []
+
+    async def cancel(request, context):
+        cancelled.append(request)
+        await context.abort(grpc.StatusCode.CANCELLED, "")
+
+    handlers = {"Assemble": grpc.unary_unary_rpc_method_handler(cancel)}
+    stopping = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("warmline.v1.AssemblerService", handlers)]
+    )
+    stopping.add_insecure_port(f"{names.add('assembler.test')}:8788")
+    await stopping.start()
+    cleanup.push_async_callback(stopping.stop, None)
+    await start_assembler(ttl="5m")
+    router = await start_router()
+
+    async def is_cancelled_yet_laid_out():
+        cancelled.clear()
+        await asyncio.gather(*(send(router) for _ in range(3)))
+        return cancelled and None not in replicas_seen(router)[-3:]
+
+    await eventually(is_cancelled_yet_laid_out)
