@@ -30,7 +30,8 @@ class RouterServiceStub:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -66,7 +67,8 @@ class RouterServiceServicer:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -134,7 +136,8 @@ class RouterService:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 

@@ -31,7 +31,8 @@ class RouterServiceStub:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -55,7 +56,8 @@ class RouterServiceAsyncStub(RouterServiceStub):
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -75,7 +77,8 @@ class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
     The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE or DEADLINE_EXCEEDED.
+    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
+    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 

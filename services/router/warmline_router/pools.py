@@ -93,7 +93,7 @@ class Pools:
 
     async def _post_to_member(self, turn: Turn) -> Reply:
         self.occupy(turn)
-        await self._keep_seat(turn, may_move=False)
+        await self._keep_seat(turn, has_answered=False)
         try:
             reply = await self._post(turn, turn.target, turn.sent_headers)
         except Unavailable as error:
@@ -102,7 +102,7 @@ class Pools:
         try:
             await self._health.note_status(turn.target, reply.status)
             if reply.status < 300:
-                await self._keep_seat(turn, may_move=True)
+                await self._keep_seat(turn, has_answered=True)
                 if turn.request.options.warm and turn.target.self_hosted:
                     others = (each for each in turn.pool if each is not turn.target)
                     await asyncio.gather(*(self._warm(turn, each) for each in others))
@@ -121,10 +121,12 @@ class Pools:
         url = member.host.url(ENDPOINTS[turn.route.dialect], turn.request.query)
         return await self._runtime.provider.send(url, headers, turn.sent, timeout=self._timeout)
 
-    async def _keep_seat(self, turn: Turn, *, may_move: bool) -> None:
+    async def _keep_seat(self, turn: Turn, *, has_answered: bool) -> None:
+        """An answer moves or renews a seat but never makes one, or it would undo an erasure."""
         shelf, key, now = await self._seats.shelf(turn.tenant), self._key(turn), self._runtime.clock.now()
         member, seat = turn.target.host.name, shelf.get(key)
-        if seat is None or (may_move and (seat.member != member or now > seat.renewed_at + _RENEWAL_SECONDS)):
+        is_stale = seat is not None and (seat.member != member or now > seat.renewed_at + _RENEWAL_SECONDS)
+        if is_stale if has_answered else seat is None:
             session = turn.session if turn.pool[0].self_hosted else ""
             shelf.put(key, Seat(member, session, now), now + _SEAT_SECONDS)
 
