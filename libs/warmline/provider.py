@@ -103,21 +103,23 @@ class _Network(httpx.AsyncBaseTransport):
     """
 
     def __init__(self) -> None:
-        self._by_proxy: dict[str | None, _Transport] = {}
+        self._transports: dict[tuple[str | None, bool], _Transport] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         proxy = _proxy_for(request.url.scheme, request.url.host)
-        if proxy not in self._by_proxy:
-            self._by_proxy[proxy] = _Transport(proxy=httpx.Proxy(proxy) if proxy else None)
-        for may_retry in (True, True, False):
+        for is_retry in (False, True):  # On a new connection: the pool's others may be just as stale.
+            if (transport := self._transports.get((proxy, is_retry))) is None:
+                transport = self._transports[proxy, is_retry] = _Transport(proxy, pools=not is_retry)
             used: list[socket.socket] = []
             _sockets_used.set(used)
             started = time.monotonic()
             try:
-                return await self._by_proxy[proxy].handle_async_request(request)
-            except httpx.ConnectError:
+                return await transport.handle_async_request(request)
+            except httpx.ConnectError as error:
                 is_prompt = time.monotonic() - started < _STALE_SECONDS
-                if not (may_retry and is_prompt and used and await _was_reset(used[-1])):
+                if is_retry or not (
+                    _was_unsent(error) or (is_prompt and used and await _was_reset(used[-1]))
+                ):
                     raise
             finally:
                 for each in used:
@@ -125,14 +127,20 @@ class _Network(httpx.AsyncBaseTransport):
         raise AssertionError("the last attempt returns or raises")
 
     async def aclose(self) -> None:
-        for transport in self._by_proxy.values():
+        for transport in self._transports.values():
             await transport.aclose()
 
 
 class _Transport(AiohttpTransport):
+    def __init__(self, proxy: str | None, *, pools: bool) -> None:
+        super().__init__(proxy=httpx.Proxy(proxy) if proxy else None)
+        self._pools = pools
+
     def get_client(self) -> aiohttp.ClientSession:
-        connector = _Connector(limit=0, keepalive_timeout=_IDLE_SECONDS)
-        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        reuse: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS} if self._pools else {"force_close": True}
+        return aiohttp.ClientSession(
+            connector=_Connector(limit=0, **reuse), cookie_jar=aiohttp.DummyCookieJar()
+        )
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -142,6 +150,13 @@ class _Connector(aiohttp.TCPConnector):
         if connection.transport and (original := connection.transport.get_extra_info("socket")):
             _sockets_used.get().append(original.dup())
         return connection
+
+
+def _was_unsent(error: BaseException | None) -> bool:
+    """Whether the connection had closed before the request could be written to it."""
+    while error and not isinstance(error, aiohttp.ClientConnectionResetError):
+        error = error.__cause__
+    return error is not None
 
 
 async def _was_reset(connection: socket.socket) -> bool:
