@@ -70,6 +70,8 @@ class Shelf(Generic[T]):
         self.writer = secrets.randbits(31)
         self.last_row = 0
         self.is_loaded = True
+        self.loading = asyncio.Lock()
+        self.next_load: asyncio.Task[None] | None = None
         self.synced_at = -_SYNC_SECONDS
         self.held: OrderedDict[str, _Held[T]] = OrderedDict()
         self._keys_by_anchor: dict[int, tuple[str, ...]] = {}
@@ -152,14 +154,14 @@ class Mirror(Generic[T]):
         while self.size + len(self._shelves) > 2 * self.limit and len(self._shelves) > 1:
             self._unload(self._shelves.popitem(last=False)[1])
         if time.monotonic() - shelf.synced_at >= self._lag:
-            with contextlib.suppress(DatabaseDown):
-                await self._load_changes(shelf)
+            shelf.next_load = shelf.next_load or asyncio.create_task(self._load_for_all(shelf))
+            await asyncio.shield(shelf.next_load)
         return shelf
 
     async def erase(self, tenant: str, matches: Callable[[T], bool] = lambda _: True) -> int:
         """Delete a tenant's records for good. Raises if the database cannot confirm it."""
         shelf = await self.shelf(tenant)
-        await self._load_changes(shelf)
+        await self._load_changes(shelf, patiently=True)
         doomed = [key for key, held in shelf.held.items() if matches(held.value)]
         for key in doomed:
             shelf.delete(key)
@@ -196,11 +198,19 @@ class Mirror(Generic[T]):
         shelf.is_loaded = False
         EVICTED.labels(f"{self.table.name}_in_memory").inc(len(shelf.held))
 
-    async def _load_changes(self, shelf: Shelf[T]) -> None:
+    async def _load_for_all(self, shelf: Shelf[T]) -> None:
+        """One query serves everyone who came while the previous one ran, so a slow database gets fewer."""
+        async with shelf.loading:
+            shelf.next_load = None
+            with contextlib.suppress(DatabaseDown):
+                await self._load_changes(shelf)
+
+    async def _load_changes(self, shelf: Shelf[T], *, patiently: bool = False) -> None:
         if shelf.last_row:  # Until the first load ends, everyone waits for it.
             shelf.synced_at = time.monotonic()
         which = {"tenant": shelf.tenant, "after": shelf.last_row, "writer": shelf.writer}
-        rows = await self._runtime.database.run_briefly(lambda sql: sql.execute(self._changes, which).all())
+        run = self._runtime.database.run if patiently else self._runtime.database.run_briefly
+        rows = await run(lambda sql: sql.execute(self._changes, which).all())
         for row_id, key, writer, expires_at, sealed in rows:
             if row_id <= shelf.last_row:
                 continue
