@@ -5,6 +5,7 @@ import importlib
 import itertools
 import pkgutil
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from tests.router.bodies import messages_body
 from tests.support import eventually
 from warmline.settings import Settings
 from warmline.storage import schema
-from warmline.storage.database import Database, metadata
+from warmline.storage.database import Database, DatabaseDown, metadata
 from warmline_cli.wiring import SERVICES
 
 HISTORY = Path(warmline_migrations.__file__).parent
@@ -130,15 +131,20 @@ async def test_a_gateway_keeps_working_and_starts_again_under_the_next_releases_
         config.set_main_option("script_location", str(next_release))
         command.upgrade(config, "head")
 
+    async def is_upgraded():
+        with suppress(DatabaseDown):  # It lost a deadlock to the traffic. The chart's Job tries again too.
+            await database.run(upgrade)
+            return True
+
     async def client():
         while not finished.is_set():
             assert (await gateway.post(messages_body(), key=key)).status_code == 200
-            await gateway.totals(key)
+            await gateway.http.get("/cache-stats.json", headers={"x-api-key": key})
 
     async with asyncio.TaskGroup() as clients:
         clients.create_task(client())
         await eventually(lambda: len(sent) > 20)  # By now PostgreSQL's driver has prepared its statements.
-        await database.run(upgrade)
+        await eventually(is_upgraded)
         before = len(sent)
         await eventually(lambda: len(sent) > before + 10)
         finished.set()
