@@ -51,7 +51,7 @@ async def play(routes: dict[str, Iterator[str]], chats: int, turns: int) -> dict
     samples: dict[str, list[Sample]] = {name: [] for name in routes}
     async with httpx.AsyncClient(timeout=600, trust_env=False) as client:
         for turn, (number, history) in itertools.product(range(turns), enumerate(histories)):
-            text = f"{number}. {prose(40 if turn else 120, seed=100 * number + turn)}"
+            text = f"{number}. {prose(100 if turn else 700, seed=100 * number + turn)}"
             history.append({"role": "user", "content": text})
             for name, urls in routes.items():
                 samples[name].append(await ask(client, next(urls), history))
@@ -64,7 +64,7 @@ async def measure(chats: int, turns: int) -> dict[str, list[Sample]]:
     async with AsyncExitStack() as stack:
         folder, servers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for number in range(4):
-            servers.append(LlamaServer(folder / f"{number}.log", context=1024))
+            servers.append(LlamaServer(folder / f"{number}.log", context=2048))
             stack.callback(servers[-1].stop)
         await asyncio.gather(*(server.wait_until_ready() for server in servers))
         urls = [server.url for server in servers]
@@ -84,7 +84,7 @@ async def measure(chats: int, turns: int) -> dict[str, list[Sample]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chats", type=int, default=3, help="an even number would pin round-robin by chance")
-    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     print("| Routing | Reused tokens | Median time to first token | Mean |\n|---|---|---|---|")
     for name, samples in asyncio.run(measure(options.chats, options.turns)).items():

@@ -117,6 +117,9 @@ def _job(number: int, line: bytes, chosen: Mapping[str, str]) -> Job:
     own = {name: value for name, value in call.headers.items() if name not in _NOT_COPIED}
     headers = own | _ALWAYS | dict(chosen)
     fields = {name: value for name, value in row["body"].items() if name not in ("stream", "stream_options")}
+    for name in _LIMITS:
+        if not isinstance(limit := fields.get(name) or 0, int) or limit < 0:
+            raise ValueError(f"`{name}` must be a whole number, without quotes or a decimal point")
     if not _wants_answer(headers):
         fields |= _shortest_reply(fields, is_chat=dialect == DIALECT_CHAT)
     prompt = Prompt.of(fields, dialect)

@@ -74,7 +74,10 @@ async def test_what_was_not_cached_is_reported(start_gateway, warm):
     assert "line 1: the gateway answered 500" in shown and "line 3: nothing was cached" in shown
 
 
-@pytest.mark.parametrize("line", ["{", "[]", '{"model": "m"}', '{"path": "/v1/messages", "body": {}}'])
+@pytest.mark.parametrize(
+    "line",
+    ["{", "[]", '{"model": "m"}', '{"path": "/v1/messages", "body": {}}', messages_body(max_tokens="50")],
+)
 async def test_a_bad_line_is_named_before_anything_is_sent(start_gateway, warm, line):
     gateway = await start_gateway()
     assert "line 3: " in await warm(gateway, [messages_body(), line], "--yes", exit_code=1)
