@@ -112,7 +112,9 @@ class Reader:
 
     def _matching(self, piece: Piece) -> Iterator[sa.ColumnElement[bool]]:
         columns = piece.tier.table.c
-        if piece.tier is not tiers.DETAILS:
+        if piece.tier.table is sessions and "session" in self.selection.among:
+            yield columns.tier + 0 == piece.tier.id  # Keeps SQLite off the primary key, and on the index.
+        elif piece.tier is not tiers.DETAILS:
             yield columns.tier == piece.tier.id
         yield columns.time_ms >= piece.since_ms
         yield columns.time_ms < piece.until_ms
