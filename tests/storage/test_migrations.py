@@ -152,6 +152,8 @@ async def test_a_gateway_keeps_working_and_starts_again_under_the_next_releases_
 
     restarted = await start_gateway(database_url=database_url)
     assert (await restarted.post(messages_body(), key=key)).status_code == 200
-    await gateway.settle()
-    await restarted.settle()
-    assert (await restarted.totals(key))["requests"] == len(sent) + 1
+
+    async def all_are_counted():
+        return (await restarted.totals(key))["requests"] == len(sent) + 1
+
+    await eventually(all_are_counted, seconds=15)
