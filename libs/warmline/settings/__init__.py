@@ -16,6 +16,7 @@ from pydantic_settings import (
 
 from warmline.errors import Misconfigured
 from warmline.settings.answers import AnswerSettings
+from warmline.settings.base import AnyCase, UserPath
 from warmline.settings.cluster import ClusterSettings
 from warmline.settings.router import RouterSettings
 from warmline.settings.stats import PriceOverride, StatsSettings
@@ -33,28 +34,28 @@ class Settings(BaseSettings):
         env_prefix="WARMLINE_", env_nested_delimiter="__", frozen=True, hide_input_in_errors=True
     )
 
-    host: str = "127.0.0.1"
+    host: Annotated[str, AnyCase] = "127.0.0.1"
     http_port: Port | None = None  # Unset: the service's usual port.
     grpc_port: Port | None = None
     workers: PositiveInt = 1
     require_keys: bool = False  # Always so off loopback.
     allow_provider_keys: bool = False  # Where keys are required, a caller's own provider key counts as one.
 
-    data_dir: Path = platformdirs.user_data_path("warmline")
+    data_dir: UserPath = platformdirs.user_data_path("warmline")
     database_url: SecretStr | None = None  # Unset: SQLite in the data folder.
     master_key: Annotated[SecretStr, Field(min_length=32)] | None = None
 
     upstreams: list[Upstream] = []
     mode: ModeName | None = None  # For upstreams that state none.
 
-    layout: Literal["default", "classic"] = "default"
-    ttl: Literal["auto", "5m", "1h"] = "auto"
+    layout: Annotated[Literal["default", "classic"], AnyCase] = "default"
+    ttl: Annotated[Literal["auto", "5m", "1h"], AnyCase] = "auto"
     rearrange: bool = True
     compaction: bool = True
     idle_compaction: bool = True
     keep_warm: bool = False
     observe: bool = False
-    record: Path | None = None  # A trace to append requests to.
+    record: UserPath | None = None  # A trace to append requests to.
 
     router: RouterSettings = RouterSettings()
     summaries: SummarySettings = SummarySettings()

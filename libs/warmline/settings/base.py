@@ -1,6 +1,24 @@
-"""The base of every table in `warmline.toml`."""
+"""The base of every table in `warmline.toml`, and the kinds of value that tables share."""
 
-from pydantic import BaseModel, ConfigDict
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FilePath
+
+
+def _as_typed(value: object) -> object:
+    if not isinstance(value, str | Path):
+        return value
+    if any(character < " " for character in str(value)):  # In double quotes, TOML reads \t as a tab.
+        raise ValueError("the path holds a control character; put one with backslashes in single quotes")
+    return os.path.expanduser(value)  # noqa: PTH111 (`Path.expanduser` raises on a name like ~notes.md)
+
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+UserPath = Annotated[Path, BeforeValidator(_as_typed)]
+ExistingFile = Annotated[FilePath, BeforeValidator(_as_typed)]
 
 
 class Section(BaseModel):

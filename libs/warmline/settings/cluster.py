@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from pydantic import FilePath, HttpUrl, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import HttpUrl, NonNegativeFloat, PositiveFloat, model_validator
 
-from warmline.settings.base import Section
+from warmline.settings.base import ExistingFile, Section
 
 
 class ClusterSettings(Section):
@@ -14,9 +14,9 @@ class ClusterSettings(Section):
     answers: str = "127.0.0.1:8795"
     deadline_seconds: PositiveFloat = 2.0  # For a call to one of them, on a request's path.
 
-    tls_ca: FilePath | None = None  # The router trusts it; a service demands certificates signed by it.
-    tls_cert: FilePath | None = None
-    tls_key: FilePath | None = None
+    tls_ca: ExistingFile | None = None  # The router trusts it; a service demands certificates signed by it.
+    tls_cert: ExistingFile | None = None
+    tls_key: ExistingFile | None = None
 
     traces_endpoint: HttpUrl | None = None  # An OpenTelemetry collector's OTLP/gRPC address.
 

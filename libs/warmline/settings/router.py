@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from warmline.settings.base import Section
-from warmline.settings.upstreams import AnyCase
+from warmline.settings.base import AnyCase, Section
 
 
 class TenantLimits(Section):

@@ -1,11 +1,10 @@
 """`[summaries]` and `[daily]`: BP3 and BP2."""
 
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from pydantic import HttpUrl, NonNegativeInt, PositiveInt
 
-from warmline.settings.base import Section
+from warmline.settings.base import Section, UserPath
 
 
 class SummarySettings(Section):
@@ -30,8 +29,8 @@ class DigestSettings(Section):
 class DailySettings(Section):
     schedule: str = "0 0 * * *"
     time_zone: ZoneInfo = ZoneInfo("UTC")
-    template: Path | None = None
-    files: tuple[Path, ...] = ()
+    template: UserPath | None = None
+    files: tuple[UserPath, ...] = ()
     urls: tuple[HttpUrl, ...] = ()
     digest: DigestSettings | None = None
 

@@ -3,11 +3,9 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator
 
-from warmline.settings.base import Section
-
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+from warmline.settings.base import AnyCase, Section
 
 ModeName = Annotated[Literal["anthropic-bp", "or-blocks", "oai-passthrough"], AnyCase]
 
