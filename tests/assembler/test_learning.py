@@ -159,3 +159,11 @@ async def test_nothing_is_worth_a_ping_unless_keep_warm_is_on(bench):
     sent = await bench.chat(6, tidy, after=7000)
 
     assert not any(prefix.worth_ping for each in sent for prefix in each.observed.prefixes)
+
+
+async def test_short_entries_on_top_of_many_long_ones_are_remembered(bench):
+    await bench.chat(12, tidy, after=900)
+    bench.route = pb.Route(upstream="relay", max_ttl=pb.TTL_5M)
+    *_, before, last = await bench.chat(15, tidy, after=0)
+
+    assert abs(last.layout.expected.read_tokens - last.usage.read) < before.usage.written / 2

@@ -15,10 +15,10 @@ _FADE = 0.75
 _DEEPEST_NOTE = 40
 
 
-def with_history_change(churn: Churn, before: "array[int]", kept: int) -> Churn:
+def with_history_change(churn: Churn, before: "array[int]", now: "array[int]", kept: int) -> Churn:
     """Count a turn that started with only `kept` blocks of the history before it."""
     lost = len(before) - kept
-    if lost > min(kept, _DEEPEST_NOTE):
+    if lost > min(kept, _DEEPEST_NOTE) and not _has_moved_on(before, now, kept):
         return replace(churn, slides=_then(churn.slides, True), slides_after=kept)
     return replace(churn, slides=_then(churn.slides, False), depths=_then(churn.depths, lost))
 
@@ -46,6 +46,14 @@ def history_survival(churn: Churn, length: int) -> dict[int, float]:
         deeper = _rate([each > depth for each in churn.depths], benefit_of_doubt=0.25)
         survival.setdefault(max(0, length - depth), holds * (1 - deeper))
     return survival
+
+
+def _has_moved_on(before: "array[int]", now: "array[int]", position: int) -> bool:
+    """The block at this position is a note that now stands later, behind the one that followed it."""
+    return (
+        before[position] in now[position + 1 :]
+        and before[position + 1 : position + 2] == now[position : position + 1]
+    )
 
 
 def _rate(events: Sequence[bool], benefit_of_doubt: float = 1.0) -> float:

@@ -17,9 +17,7 @@ from warmline_assembler.rhythm import EDGES, Gaps, chance_by
 
 _MOST_CERTAIN = 0.99  # Every conversation ends.
 
-_MARGIN = (
-    1.1  # The premium is certain and the saving is an estimate, so a write must do better than break even.
-)
+_MARGIN = 0.025  # The premium is certain and the saving an estimate, so breaking even is not enough.
 
 Gains = dict[Ttl.ValueType, float]
 
@@ -54,7 +52,7 @@ def write_gains(tariff: Tariff, outlook: Outlook) -> Gains:
         ttl: max(
             chance * worth[ttl] - pings for chance, pings in _holds(tariff, outlook, outlook.next_gap, offer)
         )
-        - (offer.price - 1) * _MARGIN
+        - (offer.price - 1 + _MARGIN)
         for ttl, offer in tariff.offers.items()
     }
 

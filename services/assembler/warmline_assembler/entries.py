@@ -7,6 +7,7 @@ and whatever is written on top of a five-minute hit lasts five minutes.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
@@ -17,7 +18,7 @@ from warmline_assembler.markers import Markers
 from warmline_assembler.records import Entry, id_of, ids_of
 from warmline_assembler.rules import Rules
 
-_MOST_ENTRIES = 8
+_KEPT_ENTRIES = 5
 _HISTORY_SETTINGS = (
     "tool_choice",
     "thinking",
@@ -29,30 +30,26 @@ _HISTORY_SETTINGS = (
 
 
 class Prefixes:
-    """Each prefix of a laid-out prompt, by position: its size, and its identity in the provider's cache."""
+    """Each prefix of a laid-out prompt, by position: its size, its identity, and whether it is warm."""
 
-    def __init__(self, prompt: Prompt, upstream: str, token_ratio: float) -> None:
+    def __init__(
+        self, prompt: Prompt, upstream: str, token_ratio: float, entries: Iterable[Entry], now: float
+    ) -> None:
         self.ids = ids_of(prompt.blocks)
         self.head = len(prompt.tool_blocks) + len(prompt.system_blocks)
         self.model = id_of(upstream, prompt.model)
         self.settings = id_of(self.model, [prompt.fields.get(name) for name in _HISTORY_SETTINGS])
         self._estimates = [0, *accumulate([block.tokens for block in prompt.blocks])]
         self._token_ratio = token_ratio
+        live = sorted([entry for entry in entries if entry.expires_at > now], key=attrgetter("expires_at"))
+        self.warm = {entry.blocks: entry for entry in live if self.identity(entry.blocks) == entry.prefix}
+        self.warm_end = max(self.warm, default=0)
 
     def tokens(self, position: int) -> int:
         return round(self._estimates[position] * self._token_ratio)
 
     def identity(self, position: int) -> int:
-        return xxh3_64_intdigest(
-            self.ids[:position].tobytes(), self.settings if position > self.head else self.model
-        )
-
-    def warm(self, entries: Iterable[Entry], now: float) -> dict[int, Entry]:
-        """The live entries that this prompt starts with, by position."""
-        live = sorted(
-            (entry for entry in entries if entry.expires_at > now), key=lambda entry: entry.expires_at
-        )
-        return {entry.blocks: entry for entry in live if self.identity(entry.blocks) == entry.prefix}
+        return xxh3_64_intdigest(self.ids[:position], self.settings if position > self.head else self.model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +63,13 @@ class Forecast:
         return [self.hit, *self.written] if self.hit else self.written
 
 
-def forecast(
-    prefixes: Prefixes, markers: Markers, warm: dict[int, Entry], rules: Rules, now: float
-) -> Forecast:
+def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> Forecast:
     """What the provider will read and write for these markers."""
     reach = rules.lookback if rules.marker_field else len(prefixes.ids)
-    reached = [position for position in warm if any(0 <= marker - position <= reach for marker in markers)]
-    hit = replace(warm[max(reached)], used_at=now) if reached else None
+    reached = [
+        position for position in prefixes.warm if any(0 <= marker - position <= reach for marker in markers)
+    ]
+    hit = replace(prefixes.warm[max(reached)], used_at=now) if reached else None
     position = hit.blocks if hit else 0
     usage, written = Usage(read_tokens=prefixes.tokens(position)), []
     for marker, ttl in sorted(markers.items()):
@@ -89,5 +86,8 @@ def forecast(
 
 
 def with_entries(entries: Iterable[Entry], fresh: Iterable[Entry]) -> tuple[Entry, ...]:
-    latest = {entry.prefix: entry for entry in (*entries, *fresh)}
-    return tuple(sorted(latest.values(), key=lambda entry: entry.expires_at)[-_MOST_ENTRIES:])
+    """The few that were used last, and the few that will last longest."""
+    known = {entry.prefix: entry for entry in (*entries, *fresh)}.values()
+    newest = sorted(known, key=attrgetter("used_at"))[-_KEPT_ENTRIES:]
+    longest_lived = sorted(known, key=attrgetter("expires_at"))[-_KEPT_ENTRIES:]
+    return tuple(dict.fromkeys(longest_lived + newest))

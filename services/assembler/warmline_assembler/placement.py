@@ -33,7 +33,6 @@ class _Choice:
 def wishes(
     stretches: Sequence[Stretch],
     spares: Sequence[int],
-    warm: dict[int, Entry],
     prefixes: Prefixes,
     tariff: Tariff,
     *,
@@ -41,7 +40,7 @@ def wishes(
     lookback: int,
 ) -> list[Wish]:
     """Markers, most needed first. `spares` are positions worth an entry where that costs nothing."""
-    hit = warm[max(warm)] if warm else None
+    hit = prefixes.warm.get(prefixes.warm_end)
     best = _best(stretches, hit, prefixes, tariff)
     if hit and hit.ttl == TTL_5M and TTL_1H in tariff.offers:
         # A five-minute hit caps all that is written on top of it. Markers out of its reach start afresh.

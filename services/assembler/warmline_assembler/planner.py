@@ -18,7 +18,7 @@ from warmline_assembler.feedback import Receipt
 from warmline_assembler.layout import Injected, Layout, lay_out
 from warmline_assembler.markers import Markers, in_block_form, markable_by, own_markers, with_markers
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.records import common_start, id_of, unpack
+from warmline_assembler.records import Conversation, common_start, id_of, unpack
 from warmline_assembler.strategy import Landmarks
 from warmline_assembler.turn import Turn
 from warmline_assembler.verdicts import Expectation, cause_of_miss
@@ -36,19 +36,19 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     conversation, habits, rules = memory.conversation, memory.habits, turn.rules
     _begin_turn(turn, past, memory)
     layout = lay_out(turn, past, memory, injected)
-    prefixes = Prefixes(layout.prompt, turn.request.route.upstream, habits.token_ratio)
+    known = conversation.entries + habits.entries
+    prefixes = Prefixes(layout.prompt, turn.request.route.upstream, habits.token_ratio, known, turn.now)
     _learn_churn(turn, past, memory, layout, prefixes)
     marks = strategy.landmarks(turn, layout, memory, prefixes)
 
-    warm = prefixes.warm(conversation.entries + habits.entries, turn.now)
     if not past.is_retry and prefixes.tokens(len(prefixes.ids)) >= rules.profile.min_tokens:
-        is_needed = max(warm, default=0) <= marks.shared
+        is_needed = prefixes.warm_end <= marks.shared
         timing.count_shared_use(memory, prefixes.identity(marks.shared), turn.now, is_needed=is_needed)
-    added = strategy.added_markers(turn, past, memory, layout.prompt, prefixes, marks, warm)
+    added = strategy.added_markers(turn, past, memory, layout.prompt, prefixes, marks)
     markers = own_markers(layout.prompt)[0] | added
     # A provider that caches by itself acts as if the end of what lasts were marked.
     expected = forecast(
-        prefixes, markers if rules.marker_field else {marks.lasting: pb.TTL_5M}, warm, rules, turn.now
+        prefixes, markers if rules.marker_field else {marks.lasting: pb.TTL_5M}, rules, turn.now
     )
     conversation.entries = with_entries(conversation.entries, expected.entries)
     habits.entries = with_entries(
@@ -59,6 +59,7 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     receipt = _receipt(turn, past, memory, layout, marks, bool(markers), expected, response)
     response.receipt = msgspec.msgpack.encode(receipt)
     conversation.opening, conversation.lasting_tokens = response.opening_hash, prefixes.tokens(marks.lasting)
+    conversation.tokens = prefixes.tokens(len(prefixes.ids))
     conversation.lasting_history = len(past.history.ids) - (
         len(prefixes.ids) - max(marks.lasting, marks.head)
     )
@@ -99,7 +100,9 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
     )
     if earlier is None or not past.is_next_turn:
         return
-    habit = churn.with_history_change(conversation.churn, unpack(earlier.history), past.match.kept)
+    habit = churn.with_history_change(
+        conversation.churn, unpack(earlier.history), past.history.ids, past.match.kept
+    )
     if conversation.system.volatile_places != earlier.system.volatile_places:
         habit = replace(habit, head_changes=())  # Their cause has just been moved out of the way.
     elif conversation.shape[:3] != earlier.shape[:3]:
@@ -231,10 +234,17 @@ def _receipt(
         expectation=Expectation(
             cause,
             detail,
-            reusable_tokens=earlier.lasting_tokens if earlier else 0,
+            reusable_tokens=_reusable_tokens(earlier, cause),
             reads=can_mark and expected.hit is not None,
             is_marked=can_mark and bool(expected.entries),
             was_withheld=can_mark and not is_marked,
             min_tokens=turn.rules.profile.min_tokens,
         ),
     )
+
+
+def _reusable_tokens(earlier: Conversation | None, cause: pb.Verdict.ValueType) -> int:
+    """What a sliding window loses counts as a miss, even once the planner has stopped writing it."""
+    if earlier is None:
+        return 0
+    return earlier.tokens if cause == pb.VERDICT_WINDOW_SLIDING else earlier.lasting_tokens

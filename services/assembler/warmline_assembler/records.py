@@ -98,6 +98,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     shape: tuple[int, ...] = ()  # See `verdicts.SHAPE`.
     lasting_history: int = 0  # The blocks of `history` that were expected to come again.
     lasting_tokens: int = 0
+    tokens: int = 0
 
     system: SystemMemory = SystemMemory()
     churn: Churn = Churn()

@@ -1,12 +1,13 @@
 """Turns what is known of a client into the markers of one request."""
 
+import math
 from dataclasses import dataclass, replace
 
 from warmline.notes import note_position
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
 from warmline_assembler import churn, timing
-from warmline_assembler.costs import Outlook, Tariff, write_gains
+from warmline_assembler.costs import Gains, Tariff, write_gains
 from warmline_assembler.entries import Prefixes
 from warmline_assembler.layout import Layout
 from warmline_assembler.markers import Markers, admitted, markable_by, own_markers
@@ -14,11 +15,9 @@ from warmline_assembler.memory import Memory, Past
 from warmline_assembler.pins import can_prefer_provider
 from warmline_assembler.placement import Stretch, Wish, wishes
 from warmline_assembler.recognition import Kinship
-from warmline_assembler.records import Entry
 from warmline_assembler.turn import Turn
 
 _LIKELY = 0.5
-# An hour's entry can carry five-minute ones but not the reverse, so a close call goes to the hour.
 _WORTH_OF_CHOICE = 0.3
 _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
 
@@ -61,7 +60,6 @@ def added_markers(
     prompt: Prompt,
     prefixes: Prefixes,
     marks: Landmarks,
-    warm: dict[int, Entry],
 ) -> Markers:
     own, slots = own_markers(prompt)
     if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):
@@ -72,9 +70,9 @@ def added_markers(
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
     else:
         stretches = _stretches(turn, past, memory, prompt, prefixes, marks, tariff)
-        spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=max(warm, default=0))
+        spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=prefixes.warm_end)
         wanted = wishes(
-            stretches, spares, warm, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
+            stretches, spares, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
         )
     placed = ((markable_by(prompt, position, turn.rules), min(ttl, longest)) for position, ttl in wanted)
     large_enough = (wish for wish in placed if prefixes.tokens(wish[0]) >= turn.rules.profile.min_tokens)
@@ -121,7 +119,6 @@ def _stretches(
     marks: Landmarks,
     tariff: Tariff,
 ) -> list[Stretch]:
-    own = timing.conversation_outlook(memory, turn.now)
     shared_end, survival = marks.shared, dict(marks.survival)
     if past.match.kinship == Kinship.SIBLING and marks.head + past.match.kept < marks.lasting:
         shared_end = marks.head + past.match.kept
@@ -130,17 +127,27 @@ def _stretches(
     stretches: dict[int, Stretch] = {}
     for position, chance in sorted(survival.items(), reverse=True):
         end = markable_by(prompt, position, turn.rules)
-        if prefixes.tokens(end) < turn.rules.profile.min_tokens:
+        if prefixes.tokens(end) < turn.rules.profile.min_tokens or end <= prefixes.warm_end:
             break
         if turn.fixed_ttl:
-            gains = {ttl: chance - _LIKELY if ttl <= turn.fixed_ttl else -1e9 for ttl in tariff.offers}
+            gains = {ttl: chance - _LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in tariff.offers}
+        elif position <= shared_end:
+            gains = write_gains(tariff, replace(timing.use_outlook(memory, turn.now), survival=chance))
+            _favour_the_hour(gains, if_above=0)
         else:
-            outlook = timing.use_outlook(memory, turn.now) if position <= shared_end else own
-            gains = write_gains(tariff, Outlook(outlook.next_gap, outlook.later_gaps, chance))
-            if position <= shared_end and gains.get(TTL_1H, 0) > 0:
-                gains[TTL_1H] += _WORTH_OF_CHOICE
+            gains = write_gains(
+                tariff, replace(timing.conversation_outlook(memory, turn.now), survival=chance)
+            )
+            if prefixes.warm_end <= marks.head or not turn.in_tool_round:
+                _favour_the_hour(gains, if_above=_WORTH_OF_CHOICE)
         stretches[end] = Stretch(end, gains)
     return list(reversed(stretches.values()))
+
+
+def _favour_the_hour(gains: Gains, *, if_above: float) -> None:
+    """An hour's entry can carry five-minute ones but not the reverse, so it wins a close call."""
+    if gains.get(TTL_1H, 0) > if_above:
+        gains[TTL_1H] += _WORTH_OF_CHOICE
 
 
 def _spares(prompt: Prompt, marks: Landmarks, large: int, first_new: int) -> list[int]:

@@ -42,7 +42,7 @@ def cause_of_miss(
     changed = next(
         (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
     )
-    slid = past.is_next_turn and now.churn.slides[-1:] == (True,) and sum(now.churn.slides) > 1
+    slid = past.is_next_turn and now.churn.slides[-1:] == (True,)
     if slid and not changed:
         return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped"
     if not changed and past.match.kept < earlier.lasting_history:
