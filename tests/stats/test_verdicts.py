@@ -82,7 +82,7 @@ async def test_a_changed_prefix_names_what_changed(start_chat, part):
 
 async def test_dropping_the_oldest_messages_is_window_sliding(start_chat):
     chat = await (await start_chat(tokens=1500)).talk(5)
-    for _ in range(2):
+    for _ in range(4):
         del chat.messages[:2]
         await chat.talk(1)
     assert (await chat.latest())["verdict"] == "window_sliding"
