@@ -1,5 +1,6 @@
 """Who is calling. A tenant only ever comes from here, never from a request's fields."""
 
+import asyncio
 import hmac
 import secrets
 import time
@@ -47,6 +48,7 @@ class Gate:
         self._settings, self._database, self._vault = settings, database, vault
         self._service_token = vault.digest("service token", "").hex()
         self._checked = CountedCache[str, tuple[float, str]]("verified_keys", 20_000, _OUTAGE_GRACE_SECONDS)
+        self._checking: dict[str, asyncio.Task[str]] = {}
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         """`headers` are HTTP headers or gRPC metadata, with lower-case names."""
@@ -108,6 +110,13 @@ class Gate:
         checked_at, tenant = self._checked.get(digest, (-_RECHECK_SECONDS, ""))
         if time.monotonic() - checked_at < _RECHECK_SECONDS:
             return tenant
+        if (check := self._checking.get(digest)) is None:  # Requests that come together share one query.
+            check = self._checking[digest] = asyncio.create_task(self._check(key, digest, tenant))
+            check.add_done_callback(lambda _: self._checking.pop(digest))
+        return await asyncio.shield(check)
+
+    async def _check(self, key: str, digest: str, tenant: str) -> str:
+        """`tenant` is what the previous check found, if anything."""
         unlisted = "" if key.startswith(GATEWAY_KEY_PREFIX) else f"key-{digest[:20]}"
         listed = sa.select(credentials.c.tenant).where(
             credentials.c.digest == digest, credentials.c.revoked_at.is_(None)
