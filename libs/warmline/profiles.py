@@ -19,6 +19,7 @@ class ModelProfile:
     binds_thinking: bool = False  # A thinking block is valid only after the prefix that produced it.
     system_messages: bool = False  # Follows `role: system` in mid-conversation.
     adaptive_thinking: bool = False
+    fixed_sampling: bool = False  # Refuses `temperature`, `top_p` and `top_k`.
     max_output: int = 8192  # Safe to ask for.
     context_window: int = 128_000  # For models that the price table does not list.
 

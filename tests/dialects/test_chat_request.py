@@ -225,7 +225,7 @@ def test_no_budget_is_set_in_a_tool_round_that_lost_its_thinking():
     ],
 )
 def test_sampling_is_brought_within_claudes_rules(given_fields, sent):
-    request = translate(**given_fields)
+    request = translate(model=OLD, **given_fields)
     assert {key: request[key] for key in ("temperature", "top_p", "top_k") if key in request} == sent
 
 
@@ -281,7 +281,7 @@ def test_the_next_turn_keeps_the_previous_request_as_its_prefix(history, later):
 
 
 CONVERSATION = pb.Conversation(
-    model=NEW,
+    model=OLD,
     persona="Be kind.",
     tools=[pb.Tool(name="f", description="Does it.")],
     history=[
@@ -296,7 +296,7 @@ CONVERSATION = pb.Conversation(
 
 def test_a_typed_conversation_says_the_same_in_both_dialects():
     messages, chat = (typed_request(CONVERSATION, d) for d in (pb.DIALECT_MESSAGES, pb.DIALECT_CHAT))
-    assert chat_to_messages(chat, profile_for(NEW), system_messages=False) == messages
+    assert chat_to_messages(chat, profile_for(OLD), system_messages=False) == messages
     assert (messages["max_tokens"], messages["temperature"]) == (1024, 0)
     assert b"clock" not in jsonio.dumps(messages)
 

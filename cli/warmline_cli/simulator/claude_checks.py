@@ -8,14 +8,17 @@ from warmline_cli.simulator.claude_prompt import IGNORES_SYSTEM_MESSAGES, THINKI
 CLEAR_AT_BETA = "mid-conversation-system-clear-at-2026-08-21"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 NO_SAMPLING_SINCE = "2026-10-21"
+DEFAULT_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": None}
 
 
 def check_parameters(body: Json, version: str) -> None:
     if not isinstance(body.get("max_tokens"), int) or body["max_tokens"] < 0:
         raise InvalidRequest("max_tokens: a whole number, 0 or more, is required")
-    for name in ("temperature", "top_p", "top_k"):
+    for name, default in DEFAULT_SAMPLING.items():
         if name in body and version >= NO_SAMPLING_SINCE:
             raise InvalidRequest(f"{name}: not supported with anthropic-version {version}")
+        if body.get(name, default) != default and profile_for(body["model"]).fixed_sampling:
+            raise InvalidRequest(f"{name}: not supported on this model")
     if body["max_tokens"] == 0:
         conflicts = {
             "stream": body.get("stream"),

@@ -45,7 +45,7 @@ def chat_to_messages(document: Json, profile: ModelProfile, *, system_messages: 
     _add_format(request, optional(document, "response_format", dict) or {})
     if not optional(document, "thinking", dict):
         _add_thinking(request, document, profile)
-    _add_sampling(request, document)
+    _add_sampling(request, document, profile)
     _add_stop(request, document.get("stop"))
     _add_user(request, document)
     if document.get("service_tier") in ("auto", "standard_only"):
@@ -173,15 +173,15 @@ def _continues_without_thinking(turns: list[Json]) -> bool:
     return opening is not None and opening["type"] not in THINKING_TYPES
 
 
-def _add_sampling(request: Json, document: Json) -> None:
+def _add_sampling(request: Json, document: Json, profile: ModelProfile) -> None:
     sampling = {
         key: document[key] for key in ("temperature", "top_p", "top_k") if document.get(key) is not None
     }
     for key, value in sampling.items():
         if type(value) not in (int, float, Decimal):
             raise InvalidRequest(f"`{key}` must be a number")
-    if request.get("thinking", {}).get("type") in ("enabled", "adaptive"):
-        return  # Thinking fixes the sampling.
+    if profile.fixed_sampling or request.get("thinking", {}).get("type") in ("enabled", "adaptive"):
+        return  # Thinking fixes the sampling too.
     if sampling.get("top_k", 0) <= 0:
         sampling.pop("top_k", None)
     if "temperature" in sampling:
