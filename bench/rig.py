@@ -142,10 +142,13 @@ async def process(command, ready_url, environment=None):
     try:
         async with asyncio.timeout(60), aiohttp.ClientSession() as client:
             while not await _answers(client, ready_url):
+                if started.returncode is not None:
+                    raise SystemExit(f"This stopped before it was ready: {' '.join(map(str, command))}")
                 await asyncio.sleep(0.02)
         yield started.pid
     finally:
-        started.terminate()
+        if started.returncode is None:
+            started.terminate()
         await started.wait()
 
 

@@ -4,11 +4,12 @@ A `Prompt` is never changed. Services in one process share one parse and one set
 copies whatever it touches.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,7 @@ _BLOCK_OVERHEAD_TOKENS = 3
 _IMAGE_TOKENS = 1500
 _FILE_BYTES_PER_TOKEN = 30
 _NOT_EXTRAS = frozenset({"role", "content", *MARKER_FIELDS})
+_DIGEST, _MARKER, _TOKENS = attrgetter("digest"), attrgetter("marker"), attrgetter("tokens")
 
 
 class Block(msgspec.Struct, frozen=True, gc=False):
@@ -90,6 +92,15 @@ class Prompt:
                 edited.__dict__[blocks] = self.__dict__[blocks]
         return edited
 
+    def with_tools_in(self, order: Sequence[int]) -> "Prompt":
+        """A copy with its tools in another order, which need not be hashed again."""
+        edited = self.with_(tools=[self.tools[index] for index in order])
+        blocks = (self.tool_blocks[index] for index in order)
+        edited.__dict__["tool_blocks"] = [
+            msgspec.structs.replace(block, message=index) for index, block in enumerate(blocks)
+        ]
+        return edited
+
     @property
     def model(self) -> str:
         return str(self.fields["model"])
@@ -127,7 +138,7 @@ class Prompt:
 
     @cached_property
     def marks_itself(self) -> bool:
-        return bool(self.fields.get("cache_control")) or any(block.marker for block in self.blocks)
+        return bool(self.fields.get("cache_control")) or any(map(_MARKER, self.blocks))
 
     def first(self, count: int) -> "Prompt":
         """The prompt up to the end of its first `count` blocks. Tools and system always stay whole."""
@@ -168,12 +179,16 @@ def marker_of(part: Json) -> Ttl.ValueType:
 
 
 def tokens_in(blocks: Iterable[Block]) -> int:
-    return sum([block.tokens for block in blocks])
+    return sum(map(_TOKENS, blocks))
+
+
+def digests_of(blocks: Iterable[Block]) -> bytes:
+    return b"".join(map(_DIGEST, blocks))
 
 
 def fingerprint(blocks: Iterable[Block]) -> bytes:
     """SHA-256 of a run of blocks."""
-    return sha256(b"".join([block.digest for block in blocks])).digest()
+    return sha256(digests_of(blocks)).digest()
 
 
 def _objects(value: object, name: str) -> list[Json]:
@@ -204,7 +219,8 @@ def _block(index: int, position: int, role: str, part: Any) -> Block:
     kind, text = part.get("type"), part.get("text")
     if len(part) == 2 and kind == "text" and type(text) is str:
         return _text_block(index, position, role, text)
-    bare, marker = without_marker(part), marker_of(part)
+    marker = marker_of(part)
+    bare = without_marker(part) if kind == "tool_result" or "cache_control" in part or marker else part
     if len(bare) == 2 and kind == "text" and type(text) is str:
         return _text_block(index, position, role, text, marker)
     if kind == "tool_result":

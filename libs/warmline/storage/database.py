@@ -154,7 +154,7 @@ def _create_engine(settings: Settings) -> sa.Engine:
             settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             url = sa.URL.create("sqlite", database=str(settings.data_dir / "warmline.db"))
         else:
-            url = sa.make_url(settings.database_url.get_secret_value())
+            url = sa.make_url(settings.database_url.get_secret_value().strip())
         if url.get_backend_name() == "sqlite":
             engine = sa.create_engine(url, connect_args={"timeout": 10}, hide_parameters=True)
             sa.event.listen(engine, "connect", _tune_sqlite)

@@ -10,12 +10,11 @@ from itertools import accumulate
 from operator import attrgetter
 
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import TTL_1H, Usage
 from warmline_assembler.markers import Markers
-from warmline_assembler.records import Entry, id_of, ids_of
+from warmline_assembler.records import Entry, id_of, id_of_all, ids_of
 from warmline_assembler.rules import Rules
 
 _KEPT_ENTRIES = 5
@@ -49,7 +48,7 @@ class Prefixes:
         return round(self._estimates[position] * self._token_ratio)
 
     def identity(self, position: int) -> int:
-        return xxh3_64_intdigest(self.ids[:position], self.settings if position > self.head else self.model)
+        return id_of_all(self.ids[:position], self.settings if position > self.head else self.model)
 
 
 @dataclass(frozen=True, slots=True)

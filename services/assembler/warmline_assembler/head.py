@@ -3,13 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from warmline.jsonio import Json, dumps
-from warmline.prompt import MARKER_FIELDS, parts_of, text_part, without_marker
+from warmline.prompt import MARKER_FIELDS, Prompt, parts_of, text_part, without_marker
 
 
-def sorted_tools(tools: Sequence[Json]) -> list[Json]:
-    """A client's marker means "up to here", so it stays at its position."""
-    ordered = sorted(map(without_marker, tools), key=_name_of)
-    return [tool | _marker_on(former) for tool, former in zip(ordered, tools, strict=True)]
+def with_sorted_tools(prompt: Prompt) -> Prompt:
+    order = sorted(range(len(prompt.tools)), key=lambda index: _name_of(prompt.tools[index]))
+    if order == sorted(order):
+        return prompt
+    ordered = prompt.with_tools_in(order)
+    if not prompt.marks_itself:
+        return ordered
+    # A client's marker means "up to here", so it stays at its position.
+    pairs = zip(ordered.tools, prompt.tools, strict=True)
+    return ordered.with_(tools=[without_marker(tool) | _marker_on(former) for tool, former in pairs])
 
 
 def with_texts(system: Sequence[Json], texts: Mapping[tuple[int, int], str]) -> list[Json]:

@@ -24,7 +24,7 @@ from warmline.v1.common_pb2 import (
 from warmline_assembler import head, volatility
 from warmline_assembler.lines import split
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.records import SystemMemory, id_of, ids_of
+from warmline_assembler.records import SystemMemory, id_of, id_of_all, ids_of
 from warmline_assembler.turn import Turn
 
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
@@ -84,7 +84,7 @@ def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
     order = ids_of(turn.prompt.tool_blocks)
     before, memory.conversation.tool_order = (
         memory.conversation.tool_order,
-        (id_of(order), id_of(sorted(order))),
+        (id_of_all(order), sum(order) % 2**64),
     )
     if (
         before
@@ -93,9 +93,8 @@ def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
     ):
         memory.habits.shuffles_tools = True
     if memory.habits.shuffles_tools or not turn.prompt.marks_itself:
-        tools = head.sorted_tools(turn.prompt.tools)
-        if tools != turn.prompt.tools:
-            layout.prompt = layout.prompt.with_(tools=tools)
+        layout.prompt = head.with_sorted_tools(turn.prompt)
+        if layout.prompt is not turn.prompt:
             layout.edits.append(EDIT_SORTED_TOOLS)
 
 
@@ -105,7 +104,7 @@ def _move_changing_lines(layout: Layout, turn: Turn, past: Past, memory: Memory,
         before = replace(before, suspect_places=(), kept_changed_on=0, moved_changed_on=0)
     elif not (is_warm or turn.signatures) and volatility.has_gone_still(before, conversation.turns):
         before = habits.system = SystemMemory()
-    whole = id_of(ids_of(turn.prompt.system_blocks))
+    whole = id_of_all(ids_of(turn.prompt.system_blocks))
     conversation.system = before
     if (whole == before.whole and not before.volatile_places) or _notes_would_pile_up(turn, past):
         return

@@ -6,7 +6,7 @@ A position counts the blocks of a prefix, so a marker at position n sits on bloc
 from collections.abc import Iterable, Mapping, Sequence
 
 from warmline.jsonio import Json
-from warmline.prompt import THINKING_KINDS, Block, Prompt, marker_of, parts_of, text_part
+from warmline.prompt import THINKING_KINDS, Block, Prompt, marker_of, parts_of
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, Ttl
 from warmline_assembler.rules import MarkerField, Rules
 
@@ -70,7 +70,7 @@ def with_markers(prompt: Prompt, markers: Mapping[int, Ttl.ValueType], field: Ma
 def in_block_form(messages: Sequence[Json]) -> list[Json]:
     """A string and its one block mean the same, but only one form is sure to hash alike every turn."""
     return [
-        message | {"content": [text_part(content)]}
+        {**message, "content": [{"type": "text", "text": content}]}
         if type(content := message.get("content")) is str and content
         else message
         for message in messages

@@ -13,7 +13,7 @@ from warmline_assembler.recognition import (
     habits_anchors,
     prompt_identity,
 )
-from warmline_assembler.records import Conversation, Habits, id_of
+from warmline_assembler.records import Conversation, Habits, id_of, id_of_all
 from warmline_assembler.turn import Turn
 
 _WHOLE_TENANT = "*"
@@ -59,7 +59,7 @@ def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
     earlier = match.earlier if match.kinship >= Kinship.EDIT else None
     habits = (earlier and shelves.habits.get(earlier.habits)) or _habits_of(turn, shelves)
 
-    key = f"{id_of(turn.tenant_pin, history.client_id, history.ids.tobytes()):016x}"
+    key = f"{id_of(turn.tenant_pin, history.client_id, id_of_all(history.ids)):016x}"
     if earlier is None:
         conversation = Conversation(
             key, turn.named_session or key, history.client_id, first_length=len(history.ids)

@@ -18,7 +18,7 @@ from warmline_assembler.feedback import Receipt
 from warmline_assembler.layout import Injected, Layout, lay_out
 from warmline_assembler.markers import Markers, in_block_form, markable_by, own_markers, with_markers
 from warmline_assembler.memory import Memory, Past
-from warmline_assembler.records import Conversation, common_start, id_of, unpack
+from warmline_assembler.records import Conversation, common_start, id_of, id_of_all, unpack
 from warmline_assembler.strategy import Landmarks
 from warmline_assembler.turn import Turn
 from warmline_assembler.verdicts import Expectation, cause_of_miss
@@ -95,7 +95,10 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
     conversation.head = head.tobytes()
     conversation.shape = (
         prefixes.model,
-        *map(id_of, (head[:tools], persona, conversation.daily, conversation.summary)),
+        id_of_all(head[:tools]),
+        id_of_all(persona),
+        id_of(conversation.daily),
+        id_of(conversation.summary),
         prefixes.settings,
     )
     if earlier is None or not past.is_next_turn:
@@ -235,7 +238,7 @@ def _receipt(
             cause,
             detail,
             reusable_tokens=_reusable_tokens(earlier, cause),
-            reads=can_mark and expected.hit is not None,
+            reads=expected.hit is not None,
             is_marked=can_mark and bool(expected.entries),
             was_withheld=can_mark and not is_marked,
             min_tokens=turn.rules.profile.min_tokens,

@@ -14,7 +14,7 @@ from typing import TypeVar
 from warmline.prompt import Prompt, parts_of
 from warmline.storage.mirror import Shelf
 from warmline_assembler.lines import Line
-from warmline_assembler.records import Conversation, Habits, common_start, id_of, ids_of, unpack
+from warmline_assembler.records import Conversation, Habits, common_start, id_of, id_of_all, ids_of, unpack
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def find_conversation(shelf: Shelf[Conversation], history: History) -> Match:
 def prompt_identity(prompt: Prompt) -> int:
     """Without system text, the first words stand in: they tell title requests from chats."""
     if prompt.system_blocks:
-        return id_of(ids_of(prompt.system_blocks).tobytes())
+        return id_of_all(ids_of(prompt.system_blocks))
     opening = [
         str(part.get("text"))[:20] for message in prompt.messages[:1] for part in parts_of(message)[:1]
     ]

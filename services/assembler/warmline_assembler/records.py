@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from warmline.prompt import Block
+from warmline.prompt import Block, digests_of
 from warmline.v1.common_pb2 import Ttl
 from warmline_assembler.rhythm import Rhythm
 
@@ -118,7 +118,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def ids_of(blocks: Iterable[Block]) -> "array[int]":
-    return array("Q", b"".join([block.digest for block in blocks]))[::4]
+    return array("Q", digests_of(blocks))[::4]
 
 
 def unpack(ids: Ids) -> "array[int]":
@@ -127,6 +127,10 @@ def unpack(ids: Ids) -> "array[int]":
 
 def id_of(*parts: object) -> int:
     return xxh3_64_intdigest(repr(parts).encode())
+
+
+def id_of_all(ids: "array[int] | Ids", seed: int = 0) -> int:
+    return xxh3_64_intdigest(ids, seed)
 
 
 def common_start(one: "array[int]", other: "array[int]") -> int:

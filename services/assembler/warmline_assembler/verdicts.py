@@ -6,7 +6,7 @@ from warmline.prices import prompt_tokens, written_tokens
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import ObserveResponse
 from warmline_assembler.memory import Past
-from warmline_assembler.records import Conversation
+from warmline_assembler.records import Conversation, unpack
 from warmline_assembler.turn import Turn
 
 # What a conversation's `shape` holds a hash of, in the order in which a change loses the cache.
@@ -42,8 +42,7 @@ def cause_of_miss(
     changed = next(
         (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
     )
-    slid = past.is_next_turn and now.churn.slides[-1:] == (True,)
-    if slid and not changed:
+    if not changed and _has_slid(past, earlier):
         return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped"
     if not changed and past.match.kept < earlier.lasting_history:
         changed = f"history (BP4), from block {past.match.kept + 1}"
@@ -85,6 +84,14 @@ def judge(expected: Expectation, usage: pb.Usage) -> ObserveResponse:
         return ObserveResponse(verdict=pb.VERDICT_HIT)
     return ObserveResponse(
         verdict=pb.VERDICT_NOT_WORTH_WRITING if expected.was_withheld else pb.VERDICT_BUILDING
+    )
+
+
+def _has_slid(past: Past, earlier: Conversation) -> bool:
+    """Where the two requests part, this one skips ahead to a later exchange."""
+    kept = past.match.kept
+    return past.is_next_turn and not set(past.history.ids[kept : kept + 1]).isdisjoint(
+        unpack(earlier.history)[kept + 2 :]
     )
 
 

@@ -29,7 +29,9 @@ class Ledger:
         self._database = database
         # SQLAlchemy's handling of this many parameters would cost more than the insert itself.
         slots = ", ".join(["%s" if database.is_postgres else "?"] * len(calls.c))
-        self._append = f"INSERT INTO {calls.name} VALUES ({slots}) ON CONFLICT DO NOTHING"
+        self._append = (
+            f"INSERT INTO {calls.name} ({', '.join(calls.c.keys())}) VALUES ({slots}) ON CONFLICT DO NOTHING"
+        )
 
     def append(self, connection: sa.Connection, entries: Sequence[Entry]) -> Sequence[Entry]:
         """Returns the entries that had not been stored before."""
