@@ -69,6 +69,17 @@ async def test_many_tenants_overflow_memory_and_then_the_table_and_both_are_coun
     assert (evicted("crowded") - before[0], evicted("crowded_in_memory") - before[1]) == (5, 104)
 
 
+async def test_a_long_backlog_is_saved_and_loaded_whole(start_runtime, database_url):
+    first, second = [await start_runtime(database_url=database_url) for _ in range(2)]
+    await first.database.run(TABLE.create)
+    writer, reader = (Mirror(runtime, TABLE, int, limit=2000) for runtime in (first, second))
+    shelf = await writer.shelf("ann")
+    for number in range(1200):
+        shelf.put(str(number), number, 1e12)
+    await writer.save()
+    assert await reader.erase("ann") == 1200
+
+
 async def test_a_replica_that_freezes_in_a_transaction_loses_its_locks(start_runtime, postgres, cleanup):
     url, locked, thawed = postgres.new_database(), threading.Event(), threading.Event()
     frozen, other = [await start_runtime(database_url=url) for _ in range(2)]

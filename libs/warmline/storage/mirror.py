@@ -23,13 +23,14 @@ from warmline.settings import Settings
 from warmline.storage.database import DatabaseDown, metadata
 
 T = TypeVar("T")
+_Rows = Sequence[sa.Row[*tuple[Any, ...]]]
 
 _SYNC_SECONDS = 1.0
 _WORKER_SYNC_SECONDS = 0.2
 _SWEEP_SECONDS = 600
 _TOMBSTONE_SECONDS = 86_400
 _KEYS_PER_ANCHOR = 8
-_ROWS_AT_ONCE = 500  # They are encoded on the event loop.
+_ROWS_AT_ONCE = 500  # Keeps each query short, and each turn of the event loop.
 _FULL_TENANTS = 100  # SQL has room for this many.
 
 
@@ -142,6 +143,7 @@ class Mirror(Generic[T]):
             .add_columns(sa.case((table.c.writer != sa.bindparam("writer"), table.c.sealed)))
             .where(table.c.tenant == sa.bindparam("tenant"), table.c.id > sa.bindparam("after"))
             .order_by(table.c.id)
+            .limit(_ROWS_AT_ONCE)
         )
         runtime.every(self._lag or _SYNC_SECONDS, self.save, also_at_close=True)
         runtime.sweep_every(_SWEEP_SECONDS, self.sweep)
@@ -206,11 +208,20 @@ class Mirror(Generic[T]):
                 await self._load_changes(shelf)
 
     async def _load_changes(self, shelf: Shelf[T], *, patiently: bool = False) -> None:
-        if shelf.last_row:  # Until the first load ends, everyone waits for it.
+        def changes(sql: sa.Connection) -> _Rows:
+            which = {"tenant": shelf.tenant, "after": shelf.last_row, "writer": shelf.writer}
+            return sql.execute(self._changes, which).all()
+
+        if shelf.last_row and shelf.synced_at > 0:  # Until the first load ends, everyone waits for it.
             shelf.synced_at = time.monotonic()
-        which = {"tenant": shelf.tenant, "after": shelf.last_row, "writer": shelf.writer}
         run = self._runtime.database.run if patiently else self._runtime.database.run_briefly
-        rows = await run(lambda sql: sql.execute(self._changes, which).all())
+        has_more = True
+        while has_more:
+            self._take_in(shelf, rows := await run(changes))
+            has_more = len(rows) == _ROWS_AT_ONCE
+        shelf.synced_at = time.monotonic()
+
+    def _take_in(self, shelf: Shelf[T], rows: _Rows) -> None:
         for row_id, key, writer, expires_at, sealed in rows:
             if row_id <= shelf.last_row:
                 continue
@@ -225,7 +236,6 @@ class Mirror(Generic[T]):
             if sealed is not None:
                 with contextlib.suppress(msgspec.DecodeError):  # Another release's shape: learn it again.
                     shelf.hold(key, self._decode(self._runtime.vault.open(shelf.tenant, sealed)), expires_at)
-        shelf.synced_at = time.monotonic()
 
     def _row(self, shelf: Shelf[T], key: str) -> dict[str, Any]:
         row = {"tenant": shelf.tenant, "key": key, "writer": shelf.writer}
