@@ -167,3 +167,26 @@ async def test_short_entries_on_top_of_many_long_ones_are_remembered(bench):
     *_, before, last = await bench.chat(15, tidy, after=0)
 
     assert abs(last.layout.expected.read_tokens - last.usage.read) < before.usage.written / 2
+
+
+async def test_settings_that_take_turns_each_keep_a_growing_entry(bench):
+    def habit(turn, history):
+        return request(
+            PERSONA, history, **({"thinking": {"type": "enabled", "budget_tokens": 1024}} if turn % 2 else {})
+        ) | {"max_tokens": 2000}
+
+    sent = await bench.chat(12, habit, words=400)
+    assert sent[-1].usage.read == sent[-3].usage.read + sent[-3].usage.written > sent[-5].usage.read
+
+
+async def test_the_same_opening_under_another_prompt_is_another_conversation(bench):
+    personas = (PERSONA, prose(2000, "another"))
+    openings = [await bench.send(request(persona, [user("hi")])) for persona in personas]
+    replies = [
+        await bench.send(request(persona, [user("hi"), assistant("Hello."), user(str(n))]))
+        for n, persona in enumerate(personas)
+    ]
+
+    assert [each.observed.verdict for each in openings] == [pb.VERDICT_BUILDING] * 2
+    assert [each.layout.session for each in replies] == [each.layout.session for each in openings]
+    assert openings[0].layout.session != openings[1].layout.session

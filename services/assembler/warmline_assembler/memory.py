@@ -57,9 +57,12 @@ def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
     history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
     match = find_conversation(shelves.conversations, history)
     earlier = match.earlier if match.kinship >= Kinship.EDIT else None
-    habits = (earlier and shelves.habits.get(earlier.habits)) or _habits_of(turn, shelves)
+    habits = shelves.habits.get(earlier.habits) if earlier and history.last_reply >= 0 else None
+    habits = habits or _habits_of(turn, shelves)
+    if earlier and history.last_reply < 0 and earlier.habits != habits.key:
+        match, earlier = Match(), None  # The same opening words, said to someone else.
 
-    key = f"{id_of(turn.tenant_pin, history.client_id, id_of_all(history.ids)):016x}"
+    key = f"{id_of(turn.tenant_pin, habits.key, history.client_id, id_of_all(history.ids)):016x}"
     if earlier is None:
         conversation = Conversation(
             key, turn.named_session or key, history.client_id, first_length=len(history.ids)

@@ -101,6 +101,10 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
         id_of(conversation.summary),
         prefixes.settings,
     )
+    # Settings that take turns, such as thinking on and off, each keep a history of their own in the cache.
+    has_known_settings = prefixes.settings in conversation.settings_seen
+    if not has_known_settings:
+        conversation.settings_seen = (*conversation.settings_seen[-2:], prefixes.settings)
     if earlier is None or not past.is_next_turn:
         return
     habit = churn.with_history_change(
@@ -111,7 +115,7 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
     elif conversation.shape[:3] != earlier.shape[:3]:
         habit = churn.with_head_change(habit, common_start(unpack(earlier.head), head))
     else:
-        habit = churn.with_head_change(habit, None if prefixes.settings == earlier.shape[-1] else len(head))
+        habit = churn.with_head_change(habit, None if has_known_settings else len(head))
     conversation.churn = habit
     memory.habits.churn = replace(habit, slides=())  # The next conversation starts with room to grow.
 

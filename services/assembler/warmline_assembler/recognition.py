@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from heapq import nlargest
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from warmline.prompt import Prompt, parts_of
 from warmline.storage.mirror import Shelf
@@ -42,12 +42,13 @@ class History:
     ids: "array[int]"
     last_reply: int
     client_id: int
+    system: int
 
     @staticmethod
     def of(prompt: Prompt, client_id: int) -> "History":
         blocks = prompt.history
         replies = (index for index in reversed(range(len(blocks))) if blocks[index].role == "assistant")
-        return History(ids_of(blocks), next(replies, -1), client_id)
+        return History(ids_of(blocks), next(replies, -1), client_id, id_of_all(ids_of(prompt.system_blocks)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,8 @@ def conversation_anchors(conversation: Conversation) -> set[int]:
 
 def find_conversation(shelf: Shelf[Conversation], history: History) -> Match:
     probes = {*history.ids[:1], *history.ids[-_PROBED_BLOCKS:], history.client_id}
-    matches = [_relate(earlier, history) for earlier in _candidates(shelf, probes, lambda each: each.seen_at)]
+    candidates = _candidates(shelf, probes, lambda each: (each.system.whole == history.system, each.seen_at))
+    matches = [_relate(earlier, history) for earlier in candidates]
     return max(matches, key=lambda match: (match.kinship, match.kept), default=Match())
 
 
@@ -98,14 +100,14 @@ def find_habits(shelf: Shelf[Habits], identity: int, lines: Callable[[], Sequenc
     return None
 
 
-def _candidates(shelf: Shelf[T], probes: Iterable[int], recency: Callable[[T], float]) -> list[T]:
+def _candidates(shelf: Shelf[T], probes: Iterable[int], tie_break: Callable[[T], Any]) -> list[T]:
     """The records that share the most probes. A probe that many share, such as "ok", counts for little."""
     votes: dict[str, float] = defaultdict(float)
     for keys in filter(None, map(shelf.find, probes)):
         for key in keys:
             votes[key] += 1 / len(keys)
     found = [(vote, record) for key, vote in votes.items() if (record := shelf.get(key))]
-    found.sort(key=lambda pair: (pair[0], recency(pair[1])), reverse=True)
+    found.sort(key=lambda pair: (pair[0], tie_break(pair[1])), reverse=True)
     return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 4]
 
 

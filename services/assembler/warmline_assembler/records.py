@@ -96,6 +96,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     opening: str = ""
     tool_order: tuple[int, ...] = ()  # The hashes of its tools as sent, and sorted.
     shape: tuple[int, ...] = ()  # See `verdicts.SHAPE`.
+    settings_seen: tuple[int, ...] = ()
     lasting_history: int = 0  # The blocks of `history` that were expected to come again.
     lasting_tokens: int = 0
     tokens: int = 0
