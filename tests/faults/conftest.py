@@ -9,6 +9,10 @@ from tests.faults.deployment import Deployment
 from warmline_cli.simulator import SimulatedProvider
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "faults: slow tests that harm real processes")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):

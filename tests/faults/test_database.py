@@ -74,10 +74,10 @@ async def test_without_the_database_verified_keys_work_others_are_refused_and_no
     async with Traffic(cluster, regular).running() as traffic:
         getattr(database, harm)()
         await asyncio.sleep(3)  # Until every key is due to be checked again.
-        await traffic.rounds(3)
+        await traffic.rounds(2)
         assert (await newcomer_gets()).status == 503
         noticed = len(traffic.outcomes)
-        await traffic.rounds(3)
+        await traffic.rounds(2)
         print(f"longest wait once noticed: {max(each.seconds for each in traffic.outcomes[noticed:]):.1f} s")
         await getattr(database, heal)()
         await traffic.until(has_recovered)

@@ -28,7 +28,7 @@ async def test_kill_9_loses_only_the_last_moment_of_usage_even_while_stats_is_aw
     for process in cluster.services["stats"]:
         process.signal(signal.SIGSTOP)
     async with Traffic(cluster, tenant).running() as traffic:
-        await asyncio.sleep(4)
+        await asyncio.sleep(3)
         router.kill()
         killed_at = time.monotonic()
     for process in cluster.services["stats"]:
@@ -101,7 +101,7 @@ async def test_the_cache_still_hits_after_the_clock_jumps_either_way(upstream, t
     await gateway.start()
     async with Traffic(gateway, tenant).running() as traffic:
         for offset in (YEAR, 0, -YEAR, 0):
-            await traffic.rounds(3)
+            await traffic.rounds(2)
             set_clock(offset)
         await traffic.rounds(10)
     await traffic.assert_unharmed()

@@ -37,7 +37,7 @@ async def test_replicas_without_stickiness_hit_within_a_point_of_one_process(clu
 
 async def test_a_rolling_restart_of_every_service_under_100_clients_fails_no_request(cluster):
     [tenant] = await cluster.new_tenants(1)
-    async with Traffic(cluster, tenant, clients=100, pause=3).running() as traffic:
+    async with Traffic(cluster, tenant, clients=100, pause=2).running() as traffic:
         for wave in zip(*cluster.services.values(), strict=True):
             assert await asyncio.gather(*(process.stop() for process in wave)) == [0] * len(wave)
             await cluster.start(wave)

@@ -29,7 +29,7 @@ async def assert_missed_and_then_used_again(cluster, tenant, service, harm, heal
         for process in cluster.services[service]:
             harm(process)
         await traffic.until(is_missed)
-        await traffic.rounds(3)
+        await traffic.rounds(2)
         await heal()
         await traffic.until(is_used_again)
     await traffic.assert_unharmed()

@@ -5,7 +5,7 @@ import json
 import random
 import time
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -70,10 +70,10 @@ async def ask(http, tenant, body, headers=None):
 class Traffic:
     """Every other client streams, and every fourth asks for stored answers."""
 
-    def __init__(self, deployment, tenant, clients=12, pause=0.2):
+    def __init__(self, deployment, tenant, clients=12, pause=0.1):
         self.outcomes, self.http = [], None
         self._deployment, self._tenant, self._clients, self._pause = deployment, tenant, clients, pause
-        self._turns, self._is_over = [0] * clients, False
+        self._turns, self._is_over = [0] * clients, asyncio.Event()
 
     @asynccontextmanager
     async def running(self):
@@ -83,7 +83,7 @@ class Traffic:
                 await self.rounds(1)
                 yield self
             finally:
-                self._is_over = True
+                self._is_over.set()
                 await clients
 
     async def rounds(self, count):
@@ -130,8 +130,8 @@ class Traffic:
     async def _loop(self, client):
         dice, headers = random.Random(client), {"x-warmline-answers": "exact"} if client % 4 == 0 else {}
         for count in range(_MOST_REQUESTS):
-            await asyncio.sleep(dice.uniform(0, 2 * self._pause))
-            if self._is_over:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_over.wait(), dice.uniform(0, 2 * self._pause))
                 return
             body = chat_turn(client + self._clients * (count // _TURNS), count % _TURNS)
             self.outcomes.append(

@@ -179,7 +179,7 @@ def _create_engine(settings: Settings) -> sa.Engine:
 
 def _tune_postgres(connection: Any, _record: object) -> None:
     # Or a replica that froze in a transaction would keep its locks, and stall the others.
-    connection.execute("SET idle_in_transaction_session_timeout = '15s'")
+    connection.execute("SET idle_in_transaction_session_timeout = '10s'")
     connection.commit()
 
 
