@@ -36,7 +36,7 @@ class Erasures:
             "recent_erasures", 10_000, _LONGEST_TURN_SECONDS
         )
         runtime.every(_LISTEN_SECONDS, self._listen)
-        runtime.every(_NOTICE_SECONDS, self._sweep)
+        runtime.sweep_every(_NOTICE_SECONDS, self._sweep)
 
     async def begin(self, tenant: str, session: str, *, among_others: bool) -> int:
         """Once this returns, no router stores any more of them, so what is in SQL can go."""
