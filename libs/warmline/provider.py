@@ -65,7 +65,7 @@ class Provider:
     """Uses the transport directly: `httpx.AsyncClient` would share cookies between tenants."""
 
     def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self._transport = transport or _Network()
+        self._transport = transport or Network()
 
     async def send(
         self,
@@ -96,7 +96,7 @@ class Provider:
         await self._transport.aclose()
 
 
-class _Network(httpx.AsyncBaseTransport):
+class Network(httpx.AsyncBaseTransport):
     """Sends a request again only if the host cannot have read it, so that nothing is billed twice.
 
     A host that closes a connection with our bytes unread resets it. One that has read them closes it cleanly.

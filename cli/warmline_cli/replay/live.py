@@ -11,7 +11,7 @@ from warmline.clock import VirtualClock
 from warmline.errors import Misconfigured
 from warmline.prices import PriceList
 from warmline.prompt import BYTES_PER_TOKEN
-from warmline.provider import _Network
+from warmline.provider import Network
 from warmline.settings import LOOPBACK_HOSTS, Settings
 from warmline.trace import PSEUDONYM, Call
 from warmline.v1.stats_pb2 import GetStatsRequest, Totals
@@ -57,7 +57,7 @@ def _cost(prices: PriceList, found: Survey, host: str) -> str:
 
 async def run(settings: Settings, calls: Iterable[Call], start: float) -> Outcome:
     with throw_away(settings) as apart:
-        async with open_player(apart, VirtualClock(start), WithoutPseudonyms(_Network())) as player:
+        async with open_player(apart, VirtualClock(start), WithoutPseudonyms(Network())) as player:
             failures = [failure async for failure in player.play(calls)]
             operator = Caller(LOCAL_TENANT, is_operator=True)
             stats = await player.router.peers.stats.wait_for("get_stats", GetStatsRequest(), operator)

@@ -1,11 +1,8 @@
 """A finished turn, as the assembler, stats and the log are told of it."""
 
 import logging
-from contextlib import suppress
 
-from warmline.errors import InvalidRequest
 from warmline.prices import prompt_tokens, written_tokens
-from warmline.prompt import tokens_in
 from warmline.v1.assembler_pb2 import AssembleResponse, ObserveRequest, ObserveResponse
 from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY, VERDICT_HIT, Usage
 from warmline.v1.stats_pb2 import LAYER_KV, LAYER_UNSPECIFIED, UsageRecord
@@ -48,7 +45,7 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
         missed_layers=turn.missed_layers,
         via_relay=turn.target.is_relay,
         cached_without_us=is_cached_without_us(turn),
-        client_marked_share=_client_marked_share(turn),
+        client_marked_share=turn.gist.client_marked_share,
     )
     if layout := turn.sent_layout:
         record.verdict, record.detail = observed.verdict, observed.detail
@@ -136,18 +133,7 @@ def _would_be(turn: Turn) -> Usage | None:
 
 def is_cached_without_us(turn: Turn) -> bool:
     """Only Claude caches nothing unless it is marked."""
-    return not turn.target.is_claude or _client_marked_share(turn) is not None
-
-
-def _client_marked_share(turn: Turn) -> float | None:
-    """How far into a Claude prompt the client's own markers reach, if it has any."""
-    with suppress(InvalidRequest):
-        if turn.target.is_claude and (prompt := turn.prompt or turn.own) and prompt.marks_itself:
-            if prompt.fields.get("cache_control") or not prompt.tokens:
-                return 1
-            last = max(index for index, block in enumerate(prompt.blocks) if block.marker)
-            return tokens_in(prompt.blocks[: last + 1]) / prompt.tokens
-    return None
+    return not turn.target.is_claude or turn.gist.client_marked_share is not None
 
 
 def _one_line(text: str) -> str:

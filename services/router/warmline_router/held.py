@@ -28,6 +28,7 @@ class Held:
     sent: bytes
     prefix: WarmPrefix
     summary: CompressRequest | None = None  # To be asked for if the conversation goes idle.
+    asked: bytes = b""  # The client's body, for that summary.
     timer: Timer | None = None
 
 
@@ -42,7 +43,7 @@ class HeldRequests:
 
     def add(self, held: Held) -> None:
         self.drop(held.caller.tenant, held.prefix.id)
-        size = _OVERHEAD_BYTES + len(held.sent) + (held.summary.ByteSize() if held.summary else 0)
+        size = _OVERHEAD_BYTES + len(held.sent) + len(held.asked)
         if size > self._limit:
             OVERFLOW.labels("held").inc()
             return

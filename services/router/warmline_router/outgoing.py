@@ -11,7 +11,8 @@ from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY
 from warmline.v1.summarizer_pb2 import GetContextRequest
 from warmline_router import headers, unaided
 from warmline_router.messages import Response
-from warmline_router.turn import Turn, prepared
+from warmline_router.reading import prepared
+from warmline_router.turn import Turn
 
 
 def context_request(turn: Turn, prompt: Prompt, dry_run: bool) -> GetContextRequest:

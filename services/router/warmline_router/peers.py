@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _REST_SECONDS = 5.0
 _COMPLAINT_SECONDS = 30.0
 _BYTES_PER_SECOND = 2_000_000
+_LARGE_BYTES = 1 << 20
 
 
 class Peer:
@@ -46,6 +47,8 @@ class Peer:
             if time.monotonic() < self._resting_until:
                 raise Unavailable("it is not answering")
             self._resting_until = time.monotonic() + _REST_SECONDS
+        if size > _LARGE_BYTES:
+            await asyncio.sleep(0.001)  # In one process no step waits, so open streams get their turn here.
         try:
             async with asyncio.timeout(self._deadline + size / _BYTES_PER_SECOND):
                 response = await self.wait_for(method, request, caller)

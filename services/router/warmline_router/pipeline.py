@@ -116,6 +116,7 @@ class Pipeline:
     async def _send_until_accepted(self, turn: Turn) -> Reply:
         while True:
             await self.lay_out(turn)
+            turn.shed()
             self.pools.occupy(turn)
             async with self._fan_out.in_order(turn):
                 reply = await self.pools.send(turn)
@@ -175,6 +176,4 @@ class Pipeline:
 
 def _is_stream(turn: Turn, reply: Reply) -> bool:
     kind = reply.headers.get("content-type", "")  # Some relays label their streams as plain text.
-    return reply.status == 200 and (
-        "event-stream" in kind or (bool(turn.document.get("stream")) and "json" not in kind)
-    )
+    return reply.status == 200 and ("event-stream" in kind or (turn.gist.is_streamed and "json" not in kind))

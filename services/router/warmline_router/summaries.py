@@ -87,10 +87,8 @@ class Summaries:
 
     async def overflow(self, turn: Turn, error: bytes) -> Response | None:
         """A retryable error in place of the upstream's, if a summary would make this request fit."""
-        prompt, layout = turn.prompt, turn.layout
-        if not (
-            prompt and layout and says_too_long(turn.status, error) and self._may_summarise(turn, prompt)
-        ):
+        prompt = turn.prompt if turn.layout and says_too_long(turn.status, error) else None
+        if not (prompt and self._may_summarise(turn, prompt)):
             return None
         if len(prompt.messages) < _SHORTEST_HISTORY or is_unasked_agent_loop(prompt, turn.request.options):
             return None
@@ -102,7 +100,7 @@ class Summaries:
 
     async def _is_declined(self, turn: Turn) -> bool:
         request = compress_request(turn, token_ratio=0)
-        request.overflowed, request.sent_body = True, b""
+        request.overflowed, request.body = True, turn.gist.body
         declined = False
 
         async def compress() -> None:

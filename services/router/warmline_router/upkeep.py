@@ -57,12 +57,14 @@ class Upkeep:
                 compress_request(turn, observed.token_ratio) if when_idle and not prefix.shared else None
             )
             if summary or prefix.worth_ping:
+                asked = turn.gist.body if summary else b""
                 call = (turn.model, turn.route, turn.target, turn.sent_headers, turn.sent)
-                self._hold(Held(turn.request.caller, turn.session, *call, prefix, summary))
+                self._hold(Held(turn.request.caller, turn.session, *call, prefix, summary, asked))
             else:
                 self._held.drop(turn.tenant, prefix.id)
         if urgency == URGENCY_NOW and self._admission.admits_background(turn.tenant):
             summary = compress_request(turn, observed.token_ratio)
+            summary.body, summary.sent_body = turn.gist.body, turn.sent
             self._runtime.spawn(self.compress(summary, turn.request.caller, turn.target.is_relay))
 
     def forget(self, tenant: str, session: str) -> int:
@@ -123,7 +125,12 @@ class Upkeep:
         if (prefix := await self._review(held)) is None:
             return None
         if summary := held.summary:
-            held.summary, summary.return_chance = None, prefix.return_chance
+            summary.body, summary.sent_body, summary.return_chance = (
+                held.asked,
+                held.sent,
+                prefix.return_chance,
+            )
+            held.summary, held.asked = None, b""
             await self._summarise_idle(held, summary)
         pinged_at = self._clock.now()
         if (
@@ -196,13 +203,12 @@ class Upkeep:
 
 
 def compress_request(turn: Turn, token_ratio: float) -> CompressRequest:
-    assert turn.prompt is not None and turn.layout is not None
+    """Without its two bodies, which a held request would otherwise hold twice."""
+    assert turn.layout is not None
     request = CompressRequest(
-        body=turn.prompt.body,
         route=turn.target.route,
         options=turn.request.options,
         provider_headers=turn.sent_headers,
-        sent_body=turn.sent,
         session=turn.session,
         lasting_blocks=turn.layout.lasting_blocks,
         lasting_messages=turn.layout.lasting_messages,
