@@ -50,7 +50,7 @@ class AnswerStore:
         self._runtime, self._settings = runtime, runtime.settings.answers
         self._database, self._vault = runtime.database, runtime.vault
         self._unswept_bytes = 0
-        runtime.every(_SWEEP_SECONDS, self.sweep)
+        runtime.sweep_every(_SWEEP_SECONDS, self.sweep)
 
     def label(self, kind: str, text: str) -> str:
         return self._vault.digest(f"answer {kind}", text)[:12].hex()

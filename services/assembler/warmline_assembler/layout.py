@@ -104,7 +104,7 @@ def _move_changing_lines(layout: Layout, turn: Turn, past: Past, memory: Memory,
         before = replace(before, suspect_places=(), kept_changed_on=0, moved_changed_on=0)
     elif not (is_warm or turn.signatures) and volatility.has_gone_still(before, conversation.turns):
         before = habits.system = SystemMemory()
-    whole = past.history.system
+    whole = past.history.system_id
     conversation.system = before
     if (whole == before.whole and not before.volatile_places) or _notes_would_pile_up(turn, past):
         return

@@ -8,7 +8,7 @@ from warmline_assembler.recognition import (
     History,
     Kinship,
     Match,
-    find_conversation,
+    find_conversations,
     find_habits,
     habits_anchors,
     prompt_identity,
@@ -55,12 +55,8 @@ class Past:
 
 def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
     history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
-    match = find_conversation(shelves.conversations, history)
+    match, habits = _closest(find_conversations(shelves.conversations, history), history, turn, shelves)
     earlier = match.earlier if match.kinship >= Kinship.EDIT else None
-    habits = shelves.habits.get(earlier.habits) if earlier and history.last_reply >= 0 else None
-    habits = habits or _habits_of(turn, shelves)
-    if earlier and history.last_reply < 0 and earlier.habits != habits.key:
-        match, earlier = Match(), None  # The same opening words, said to someone else.
 
     key = f"{id_of(turn.tenant_pin, habits.key, history.client_id, id_of_all(history.ids)):016x}"
     if earlier is None:
@@ -91,6 +87,23 @@ def recall_by_key(shelves: Shelves, conversation_key: str) -> Memory | None:
     if conversation is None or (habits := shelves.habits.get(conversation.habits)) is None:
         return None
     return Memory(copy(conversation), copy(habits), _tenant_habits(shelves))
+
+
+def _closest(matches: list[Match], history: History, turn: Turn, shelves: Shelves) -> tuple[Match, Habits]:
+    """The same words under another system prompt are another conversation, unless they carry one on."""
+    best = matches[0] if matches else Match()
+    its_habits = shelves.habits.get(best.earlier.habits) if best.earlier else None
+    if best.earlier and its_habits and best.earlier.system_id == history.system_id and turn.prompt.system:
+        return best, its_habits
+    habits = _habits_of(turn, shelves)
+    under_it = (each for each in matches if each.earlier and each.earlier.habits == habits.key)
+    if (match := next(under_it, Match())).kinship >= Kinship.EDIT:
+        return match, habits
+    if best.kinship == Kinship.NEXT_TURN or (
+        best.kinship >= Kinship.EDIT and best.earlier and best.earlier.turns > 1
+    ):
+        return best, its_habits or habits
+    return match, habits
 
 
 def _habits_of(turn: Turn, shelves: Shelves) -> Habits:

@@ -31,7 +31,7 @@ class NoteStore:
 
     def __init__(self, runtime: Runtime) -> None:
         self._database, self._vault, self._clock = runtime.database, runtime.vault, runtime.clock
-        runtime.every(600, self._sweep)
+        runtime.sweep_every(600, self._sweep)
 
     async def load(self, tenant: str, signatures: Mapping[int, str]) -> dict[int, list[Note]]:
         replies = {_key(signature): index for index, signature in list(signatures.items())[-_MOST_REPLIES:]}

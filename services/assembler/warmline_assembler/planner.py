@@ -82,6 +82,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
         False,
         turn.in_tool_round,
     )
+    conversation.system_id = past.history.system_id
     conversation.is_side_request = is_side_request(turn.prompt)
     conversation.history, conversation.last_reply = past.history.ids.tobytes(), past.history.last_reply
 

@@ -42,7 +42,7 @@ class History:
     ids: "array[int]"
     last_reply: int
     client_id: int
-    system: int
+    system_id: int
 
     @staticmethod
     def of(prompt: Prompt, client_id: int) -> "History":
@@ -60,14 +60,17 @@ class Match:
 
 def conversation_anchors(conversation: Conversation) -> set[int]:
     ids = unpack(conversation.history)
-    return {*ids[:1], *ids[-_ANCHORED_BLOCKS:], conversation.client_id} - {0}
+    in_context = (last ^ conversation.system_id for last in ids[-1:])  # Many say "hi"; fewer to this prompt.
+    return {*ids[:1], *ids[-_ANCHORED_BLOCKS:], *in_context, conversation.client_id} - {0}
 
 
-def find_conversation(shelf: Shelf[Conversation], history: History) -> Match:
-    probes = {*history.ids[:1], *history.ids[-_PROBED_BLOCKS:], history.client_id}
-    candidates = _candidates(shelf, probes, lambda each: (each.system.whole == history.system, each.seen_at))
+def find_conversations(shelf: Shelf[Conversation], history: History) -> list[Match]:
+    """Closest first."""
+    in_context = (block ^ history.system_id for block in history.ids[-_ANCHORED_BLOCKS:])
+    probes = {*history.ids[:1], *history.ids[-_PROBED_BLOCKS:], *in_context, history.client_id}
+    candidates = _candidates(shelf, probes, lambda each: (each.system_id == history.system_id, each.seen_at))
     matches = [_relate(earlier, history) for earlier in candidates]
-    return max(matches, key=lambda match: (match.kinship, match.kept), default=Match())
+    return sorted(matches, key=lambda match: (match.kinship, match.kept), reverse=True)
 
 
 def prompt_identity(prompt: Prompt) -> int:
@@ -108,7 +111,7 @@ def _candidates(shelf: Shelf[T], probes: Iterable[int], tie_break: Callable[[T],
             votes[key] += 1 / len(keys)
     found = [(vote, record) for key, vote in votes.items() if (record := shelf.get(key))]
     found.sort(key=lambda pair: (pair[0], tie_break(pair[1])), reverse=True)
-    return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 4]
+    return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 8]
 
 
 def _relate(earlier: Conversation, now: History) -> Match:

@@ -89,6 +89,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     is_side_request: bool = False
     failed: bool = False  # The last request got no answer, so its repeat is no new turn.
 
+    system_id: int = 0
     history: Ids = b""
     first_length: int = 0
     last_reply: int = -1  # An index into `history`.

@@ -32,7 +32,7 @@ class Stats:
         self._database = runtime.database
         self._ledger = Ledger(runtime.database)
         self._readers = asyncio.Semaphore(_READERS)
-        runtime.every(_EXPIRE_EVERY_SECONDS, self.expire)
+        runtime.sweep_every(_EXPIRE_EVERY_SECONDS, self.expire)
 
     async def record_usage(self, request: pb.RecordUsageRequest, caller: Caller) -> pb.RecordUsageResponse:
         if len(request.records) > _LARGEST_BATCH:
