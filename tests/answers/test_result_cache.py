@@ -1,9 +1,11 @@
 import asyncio
 import json
+from functools import partial
 
 import grpc
 import pytest
 from click.testing import CliRunner
+from prometheus_client import REGISTRY
 
 from tests.answers.client import asking, saying, user
 from tests.support import MASTER_KEY, START, prose
@@ -189,16 +191,39 @@ async def test_the_command_invalidates_while_the_service_runs(start_replica, tmp
     assert [await client.answer("Why?", version=version) for version in ("v1", "v2")] == [None, "New."]
 
 
+async def test_a_removal_dated_by_a_wrong_clock_stops_only_the_replies_that_it_overtook(
+    start_replica, database_url
+):
+    client = await start_replica(database_url)
+    for skew in (365 * 86_400, -60):
+        in_flight = await client.lookup("Why?", refresh=True)
+        await client.invalidate(everything=True)
+        await client.sql(f"UPDATE answer_removals SET removed_at = removed_at + {skew}")
+
+        assert "were removed" in await client.store(in_flight, "Stale.")
+        await client.teach("Why?", "Fresh.")
+        assert await client.answer("Why?") == "Fresh."
+
+
+async def test_an_answer_stored_by_a_clock_that_ran_ahead_is_not_served(start_replica):
+    await (await start_replica(clock=VirtualClock(START + 365 * 86_400))).teach("Why?", "Because.")
+
+    assert await (await start_replica(clock=VirtualClock(START))).answer("Why?") is None
+
+
 async def test_a_full_tenant_loses_its_own_oldest_answers(start_replica, database_url):
     quiet = await start_replica(database_url, max_tenant_bytes=10_000)
     busy = quiet.using("sk-busy")
     await quiet.teach("Why?", "Because.")
+    evicted = partial(REGISTRY.get_sample_value, "warmline_evicted_records_total", {"table": "answers"})
+    before = evicted() or 0
     for number in range(12):
         await busy.teach(str(number), prose(400))
     await busy.runtime.settle()
 
     kept = [number for number in range(12) if await busy.answer(str(number))]
     assert kept == [8, 9, 10, 11]
+    assert evicted() - before == 8
     assert await quiet.answer("Why?") == "Because."
 
 

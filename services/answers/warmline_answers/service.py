@@ -39,7 +39,7 @@ class Answers:
             return pb.LookupResponse()
         if request.refresh:
             _LOOKUPS.labels("refresh").inc()
-            return pb.LookupResponse(ticket=ticket.seal(self._vault, caller.tenant))
+            return pb.LookupResponse(ticket=await self._issue(ticket, caller.tenant))
         semantic = await self._semantic.get() if ticket.question else None
 
         async def look(is_first: bool) -> Answer | None:
@@ -53,9 +53,8 @@ class Answers:
         if answer:
             return self._hit(answer, by_meaning=answer.key != ticket.key)
         _LOOKUPS.labels("leader" if holder else "alone").inc()
-        issued = msgspec.structs.replace(ticket, holder=holder, issued_at=time.time())
         return pb.LookupResponse(
-            ticket=issued.seal(self._vault, caller.tenant),
+            ticket=await self._issue(ticket, caller.tenant, holder),
             lease_seconds=self._settings.lease_seconds if holder else 0,
             searched_by_meaning=semantic is not None,
         )
@@ -120,8 +119,16 @@ class Answers:
             profile=profile,
             dialect=request.dialect,
             labels=[self._store.label(*each) for each in named],
-            issued_at=time.time(),
         )
+
+    async def _issue(self, ticket: Ticket, tenant: str, holder: str = "") -> bytes:
+        try:
+            seen = await self._store.removals_so_far(tenant)
+        except BaseException:  # Nobody gets the ticket, so nobody else could give its lease back.
+            self._runtime.spawn(self._flights.release(ticket.key, holder))
+            raise
+        issued = msgspec.structs.replace(ticket, holder=holder, issued_at=time.time(), removals_seen=seen)
+        return issued.seal(self._vault, tenant)
 
     def _hit(self, answer: Answer, *, by_meaning: bool) -> pb.LookupResponse:
         _LOOKUPS.labels("semantic_hit" if by_meaning else "exact_hit").inc()
@@ -139,7 +146,7 @@ class Answers:
             if ticket.holder:
                 await self._flights.disband(ticket.key)
             return refusal
-        if time.time() > ticket.issued_at + TICKET_SECONDS:
+        if abs(time.time() - ticket.issued_at) > TICKET_SECONDS:
             return "the ticket has expired"
         usage = (
             request.usage

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from cryptography.exceptions import InvalidTag
 from prometheus_client import Counter
 
+from warmline.bounds import EVICTED
 from warmline.runtime import Runtime
 from warmline_answers.reading import Rows, read_rows
 from warmline_answers.tables import answers, removals
@@ -18,6 +19,7 @@ from warmline_answers.tickets import TICKET_SECONDS, Ticket
 
 log = logging.getLogger(__name__)
 
+_CLOCKS_DIFFER_SECONDS = 600  # At most, between replicas.
 _SWEEP_SECONDS = 60
 _SWEEP_AFTER_SHARE = 0.05  # Of a size bound, stored since the last sweep.
 _ROW_BYTES = 400  # A row's other columns and index entries.
@@ -62,6 +64,9 @@ class AnswerStore:
     async def by_ids(self, tenant: str, ids: Sequence[int]) -> dict[int, Answer]:
         return await self._read(tenant, answers.c.id.in_(ids))
 
+    async def removals_so_far(self, tenant: str) -> list[float]:
+        return [row.removed_at for row in await read_rows(self._database, self._removals(tenant))]
+
     async def put(
         self, tenant: str, session: str, ticket: Ticket, answer: Answer, placement: Placement | None
     ) -> bool:
@@ -80,14 +85,11 @@ class AnswerStore:
             "vector": vector,
             "sealed": sealed,
         }
-        overtaken = sa.exists().where(
-            removals.c.whose.in_([self.label("tenant", tenant), _EVERY_TENANT]),
-            removals.c.removed_at >= ticket.issued_at,
-        )
+        unseen = self._removals(tenant).where(removals.c.removed_at.not_in(ticket.removals_seen))
 
         def write(connection: sa.Connection) -> tuple[Rows, bool]:
             replaced = _delete(connection, answers.c.key == answer.key)
-            if is_current := not connection.scalar(overtaken.select()):
+            if is_current := connection.execute(unseen).first() is None:
                 connection.execute(insert, row)
             return replaced, is_current
 
@@ -125,12 +127,22 @@ class AnswerStore:
         if sum(size for _, size in used) > self._settings.max_total_bytes:
             await self._trim(self._settings.max_total_bytes)
 
+    def _removals(self, tenant: str) -> sa.Select[float]:
+        theirs = removals.c.whose.in_([self.label("tenant", tenant), _EVERY_TENANT])
+        return sa.select(removals.c.removed_at).where(theirs)
+
     async def _read(self, tenant: str, chosen: Condition) -> dict[int, Answer]:
+        now = self._runtime.clock.now()
         query = sa.select(answers.c.id, answers.c.tenant, answers.c.key, answers.c.sealed).where(
-            chosen, answers.c.expires_at > self._runtime.clock.now()
+            chosen, answers.c.expires_at > now
         )
         rows = await read_rows(self._database, query)
-        return {row.id: answer for row in rows if (answer := self._if_owned(tenant, row))}
+        # What was stored by a clock that ran ahead would outlive its profile's lifetime.
+        return {
+            row.id: answer
+            for row in rows
+            if (answer := self._if_owned(tenant, row)) and answer.stored_at < now + _CLOCKS_DIFFER_SECONDS
+        }
 
     def _if_owned(self, tenant: str, row: sa.Row[*tuple[Any, ...]]) -> Answer | None:
         """The key already names the tenant. This holds even if that fails, or rows are tampered with."""
@@ -153,7 +165,8 @@ class AnswerStore:
         with_newer = sa.func.sum(answers.c.size).over(order_by=answers.c.id.desc()).label("total")
         running = sa.select(answers.c.id, with_newer).where(*among).subquery()
         newest_to_go = sa.select(sa.func.max(running.c.id)).where(running.c.total > max_bytes)
-        await self._delete(*among, answers.c.id <= newest_to_go.scalar_subquery())
+        dropped = await self._delete(*among, answers.c.id <= newest_to_go.scalar_subquery())
+        EVICTED.labels("answers").inc(dropped)
 
     async def _delete(self, *chosen: Condition) -> int:
         deleted = await self._database.run(lambda connection: _delete(connection, *chosen))

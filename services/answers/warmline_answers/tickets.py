@@ -16,7 +16,8 @@ class Ticket(msgspec.Struct, frozen=True):
     profile: str
     dialect: int
     labels: list[str]
-    issued_at: float  # Real time, whatever the clock: it is ordered against removals.
+    issued_at: float = 0.0
+    removals_seen: list[float] = []  # Any other removal came later, whatever the clocks say.
     holder: str = ""  # The lease's token, for a leader.
 
     def seal(self, vault: Vault, tenant: str) -> bytes:

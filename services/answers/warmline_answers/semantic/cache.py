@@ -2,6 +2,8 @@
 
 from hashlib import sha256
 
+from prometheus_client import Counter
+
 from warmline.runtime import Runtime
 from warmline_answers.semantic.embedder import Embedder, Vector
 from warmline_answers.semantic.local_index import LocalIndex
@@ -15,6 +17,7 @@ from warmline_answers.tickets import Ticket
 # Raise this when a question would get another vector from the same model.
 _INDEX_FORMAT = 1
 _CANDIDATES = 10
+_SHED = Counter("warmline_answer_questions_shed", "Questions not embedded because too many were waiting")
 
 
 class SemanticCache:
@@ -69,6 +72,7 @@ class SemanticCache:
 
     async def _embed(self, question: str) -> Vector | None:
         if self._worker.is_overloaded:
+            _SHED.inc()
             return None
         return await self._worker.run(lambda: self._embedder.embed(question))
 

@@ -4,6 +4,7 @@ The table is the truth. Row ids only grow, so one query brings in what any proce
 whose row another process deleted leads nowhere, and is taken out within a minute.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +14,9 @@ import numpy as np
 # Importing ONNX Runtime after USearch, which loads its kernels globally, crashes the process.
 import onnxruntime  # type: ignore[import-untyped]  # noqa: F401
 import sqlalchemy as sa
-from cachetools import LRUCache
 from usearch.index import Index
 
+from warmline.bounds import CountedCache
 from warmline.runtime import Runtime
 from warmline_answers.reading import Rows, read_rows
 from warmline_answers.semantic.embedder import Vector
@@ -37,7 +38,7 @@ class _Graph:
 class LocalIndex:
     def __init__(self, runtime: Runtime, worker: Worker, dimensions: int) -> None:
         self._runtime, self._worker, self._dimensions = runtime, worker, dimensions
-        self._graphs: LRUCache[str, _Graph] = LRUCache(_MOST_SCOPES)
+        self._graphs = CountedCache[str, _Graph]("semantic_indexes", _MOST_SCOPES, math.inf)
         runtime.every(_PRUNE_SECONDS, self._prune)
 
     @staticmethod
