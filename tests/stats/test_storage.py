@@ -109,6 +109,18 @@ async def test_details_expire_and_daily_totals_stay(open_books, database_url):
     assert len(days.timeline) == 2
 
 
+async def test_too_many_details_go_by_whole_days_and_today_and_the_totals_stay(open_books, database_url):
+    books, evicted = await open_books(database_url=database_url), metric("warmline_evicted_records_total")
+    days_ago = (3, 3, 2, 2, 1, 1, 0, 0)
+    before = await books.totals(*(call(started_at=START - days * DAY) for days in days_ago))
+
+    for most_calls, left in ((8, 8), (5, 4), (1, 2)):
+        await books.service.expire(most_calls)
+        assert len(await books.listed()) == left
+        assert (await books.totals()).cost_usd == pytest.approx(before.cost_usd)
+    assert metric("warmline_evicted_records_total") - evicted == 6
+
+
 async def test_forgetting_erases_a_session_or_a_tenant_and_nothing_else(open_books, database_url):
     books = await open_books(database_url=database_url)
     bobs = await books.totals(call(tenant="bob", session="a"))

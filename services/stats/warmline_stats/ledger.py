@@ -49,9 +49,8 @@ class Ledger:
         if connection.scalar(sa.select(progress.c.last_id > progress.c.folded_id)):
             self._lock_and_fold(connection)
 
-    def expire(self, connection: sa.Connection, now_ms: int, detail_days: int) -> int:
+    def expire(self, connection: sa.Connection, now_ms: int, details_from: int) -> int:
         """Deletes some of what is too old, and says how many rows that was. Daily totals stay."""
-        details_from = tiers.floor(now_ms - detail_days * DAY, DAY)
         minutes_from = max(details_from, tiers.floor(now_ms - _MINUTES_KEPT, DAY))
         self._lock_and_fold(connection)
         for mark, time_ms in (
@@ -69,6 +68,20 @@ class Ledger:
             too_old = (tier.table.c.tier == tier.id) & (tier.table.c.time_ms < kept_from)
             deleted += _delete_some(connection, tier.table, too_old)
         return deleted
+
+    @staticmethod
+    def surplus(connection: sa.Connection, now_ms: int, most_calls: int) -> tuple[int, int] | None:
+        """The end of the oldest day and its number of calls, if it must go to make room. Today never does."""
+        oldest = connection.execute(
+            sa.select(calls.c.id, calls.c.time_ms).order_by(calls.c.time_ms).limit(1)
+        ).first()
+        last_id = connection.execute(sa.select(progress.c.last_id)).scalar_one()
+        if oldest is None or last_id - oldest.id < most_calls:
+            return None
+        if (day_end := tiers.floor(oldest.time_ms, DAY) + DAY) > now_ms:
+            return None
+        count = sa.select(sa.func.count()).where(calls.c.time_ms < day_end)
+        return day_end, connection.execute(count).scalar_one()
 
     def forget_calls(self, connection: sa.Connection, tenant: str, session: str) -> int:
         """Takes some calls out of the details and the roll-ups, and says how many."""

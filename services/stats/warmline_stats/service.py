@@ -8,6 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from warmline.auth import Caller
+from warmline.bounds import EVICTED
 from warmline.errors import Forbidden, InvalidRequest
 from warmline.runtime import Runtime
 from warmline.v1 import stats_pb2 as pb
@@ -16,12 +17,13 @@ from warmline_stats import metrics, report
 from warmline_stats.entries import Entry, as_name, entry_of
 from warmline_stats.ledger import Ledger
 from warmline_stats.reader import Reader, Selection
-from warmline_stats.tiers import END_OF_TIME
+from warmline_stats.tiers import DAY, END_OF_TIME, floor
 from warmline_stats.view import NAME_FILTERS, View
 
 T = TypeVar("T")
 
 _LARGEST_BATCH = 50_000
+_MOST_CALLS = 10_000_000
 _EXPIRE_EVERY_SECONDS = 120
 _READERS = 2  # Leaves database threads free for the request path.
 
@@ -75,9 +77,17 @@ class Stats:
             await self._database.run(partial(self._ledger.forget_totals, tenant=tenant))
         return ForgetResponse(records=erased)
 
-    async def expire(self) -> None:
+    async def expire(self, most_calls: int = _MOST_CALLS) -> None:
         now_ms, detail_days = int(self._runtime.clock.now() * 1000), self._runtime.settings.stats.detail_days
-        while await self._database.run(partial(self._ledger.expire, now_ms=now_ms, detail_days=detail_days)):
+        await self._delete_details(now_ms, floor(now_ms - detail_days * DAY, DAY))
+        find_surplus = partial(self._ledger.surplus, now_ms=now_ms, most_calls=most_calls)
+        while surplus := await self._database.run(find_surplus):
+            day_end, count = surplus
+            await self._delete_details(now_ms, day_end)
+            EVICTED.labels("usage_calls").inc(count)
+
+    async def _delete_details(self, now_ms: int, before_ms: int) -> None:
+        while await self._database.run(partial(self._ledger.expire, now_ms=now_ms, details_from=before_ms)):
             await asyncio.sleep(0.05)  # SQLite's waiting writers poll for the lock.
 
     async def _read(self, filter: pb.Filter, caller: Caller, answer: Callable[[Reader], T]) -> T:
