@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from itertools import groupby
 
-from warmline.prompt import Prompt
+from warmline.prompt import Prompt, tokens_in
 from warmline.settings import Settings
 from warmline.v1.common_pb2 import Options
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_UNSPECIFIED, URGENCY_WHEN_IDLE, Urgency
@@ -16,6 +17,7 @@ _OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
 _ROUNDS_PER_CHAT_TURN = 2  # At most.
 _ROUNDS_PER_AGENT_TURN = 0.5  # At least.
 _ROUNDS_OF_WORKING_ALONE = 4
+_TURNS_THAT_SHOW_A_CHAT = 8
 TOO_LONG = re.compile(
     rb"(prompt|input) is too long|context.(length|size|window|limit)|maximum (context|prompt|model) len"
     rb"|input token count.{0,30}exceeds|range of input length|exceeded model token limit",
@@ -40,13 +42,16 @@ def is_unasked_agent_loop(prompt: Prompt, options: Options) -> bool:
     """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
     if options.compaction or not prompt.tools:
         return False
+    results = [block for block in prompt.history if block.kind == "tool_result" or block.role == "tool"]
+    with_results = {block.message for block in results}
     replies = sorted({block.message for block in prompt.history if block.role == "assistant"})
-    results = {
-        block.message for block in prompt.history if block.kind == "tool_result" or block.role == "tool"
-    }
-    calls_tool = bytes(reply + 1 in results for reply in replies)
-    rounds, turns = calls_tool.count(1), calls_tool.count(0) + 1
-    works_alone = b"\1" * _ROUNDS_OF_WORKING_ALONE in calls_tool
+    calls_tool = [reply + 1 in with_results for reply in replies]
+    rounds, turns = calls_tool.count(True), calls_tool.count(False) + 1
+    # A few large results fill a history before its rhythm shows. A chat is summarised some turns later.
+    if turns < _TURNS_THAT_SHOW_A_CHAT and 2 * tokens_in(results) > tokens_in(prompt.history):
+        return True
+    longest_run = max((len(list(run)) for is_call, run in groupby(calls_tool) if is_call), default=0)
+    works_alone = longest_run >= _ROUNDS_OF_WORKING_ALONE
     return rounds > turns * (_ROUNDS_PER_AGENT_TURN if works_alone else _ROUNDS_PER_CHAT_TURN)
 
 

@@ -202,6 +202,17 @@ async def test_an_agent_is_told_from_a_chat_by_how_much_it_works_alone(chat, rou
     assert (await chat.context()).urgency == (URGENCY_NOW if is_chat else URGENCY_UNSPECIFIED)
 
 
+@pytest.mark.parametrize(("turns", "is_chat"), [(1, False), (4, False), (12, True)])
+async def test_a_few_turns_that_tool_results_fill_are_not_yet_taken_for_a_chat(chat, turns, is_chat):
+    chat.fields["tools"], chat.messages = TOOLS, []
+    for number in range(turns):
+        question, answer = exchange(number)
+        chat.messages += [question, *tool_round(f"call{number}", 12_000 // turns), answer]
+    chat.messages.append(user("And now?"))
+
+    assert (await chat.context()).urgency == (URGENCY_NOW if is_chat else URGENCY_UNSPECIFIED)
+
+
 async def test_a_forced_tool_gets_its_summary_from_a_transcript(chat, model):
     chat.fields |= {"tools": TOOLS, "tool_choice": {"type": "any"}}
 
@@ -230,7 +241,9 @@ async def test_a_configured_key_goes_only_to_its_own_upstream(start_summarizer, 
     assert chat.key not in str(model.received[-1].headers)
 
 
-@pytest.mark.parametrize("url", ["http://elsewhere.test/v1/messages", f"{UPSTREAM}/../admin"])
+@pytest.mark.parametrize(
+    "url", ["http://elsewhere.test/v1/messages", f"{UPSTREAM}/../admin", f"{UPSTREAM}/messages/batches"]
+)
 async def test_a_caller_cannot_name_an_address_that_is_not_configured(chat, url):
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await chat.compress(route=Route(url=url))
@@ -261,6 +274,21 @@ async def test_chunks_that_were_paid_for_survive_a_failure_and_are_not_read_agai
     assert (await chat.compress(sent, overflowed=True)).compressed
     assert b"The first half." in model.received[3].raw
     assert b"Answer 3." not in model.received[3].raw
+
+
+async def test_a_turn_that_only_the_folded_summary_saw_still_voids_its_successor(start_summarizer, model):
+    chat = Chat(await start_summarizer(summaries={"threshold_tokens": 16_000}), model, turns=60)
+    await chat.summarised()
+    seen_by_the_first = len(chat.messages) - 1
+    chat.goes_on(9)
+    sent = await chat.send()
+    too_long = Fail(400, "prompt is too long")
+    model.script(too_long, too_long, Reply("The first record and a little more."), Fail(429))
+    await chat.compress(sent, overflowed=True)
+    assert "a little more" in (await chat.context()).context.summary.text
+
+    chat.messages[seen_by_the_first] = user("Never mind.")
+    assert await chat.summary_id() == ""
 
 
 async def test_a_history_that_keeps_shifting_gets_no_summary(chat):

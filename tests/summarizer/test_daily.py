@@ -11,21 +11,23 @@ from click.testing import CliRunner
 
 from tests.summarizer.chats import UPSTREAM
 from tests.support import START, eventually
+from warmline.clock import Clock
 from warmline.errors import Misconfigured
 from warmline.v1.common_pb2 import PURPOSE_DAILY_DIGEST
 from warmline.v1.summarizer_pb2 import GetContextRequest, RefreshDailyRequest
 from warmline_cli.commands.daily import refresh_daily
 from warmline_cli.simulator import Reply
 from warmline_summarizer.daily.schedule import Schedule
+from warmline_summarizer.service import Summarizer
 
 DAY = 86_400  # START is a Monday, 2026-09-21, at 14:13 UTC.
+MIDNIGHT = START - START % DAY + DAY
 REQUEST = GetContextRequest(body=b'{"model": "m", "messages": []}')
 KEYED = [{"url": UPSTREAM, "api_key": "sk-operator"}]
 
 
 async def daily_of(stub):
     """BP2, once any refresh that is due has ended."""
-    await stub.GetContext(REQUEST)
     await stub.runtime.settle()
     return (await stub.GetContext(REQUEST)).context.daily
 
@@ -80,7 +82,23 @@ async def test_it_refreshes_at_midnight_in_its_time_zone(start_summarizer, file,
     await stub.runtime.advance_to(START + 46 * 60)
     assert "Monday" in await daily_of(stub)
     await stub.runtime.advance_to(START + 47 * 60)
-    await eventually(lambda: file.read_text() == "Today is Tuesday, 2026-09-22.\n\nThe lift works.\n")
+    assert file.read_text() == "Today is Tuesday, 2026-09-22.\n\nThe lift works.\n"
+
+
+async def test_a_clock_that_ran_ahead_and_was_set_right_leaves_no_future_date(start_runtime, file, news):
+    class WrongClock(Clock):
+        reading = START + 365 * DAY
+
+        def now(self):
+            return self.reading
+
+    runtime = await start_runtime(clock := WrongClock(), daily={"files": [news]})
+    Summarizer(runtime)
+    await runtime.settle()
+    assert "2027-09-21" in file.read_text()
+
+    clock.reading = START
+    await eventually(lambda: "2026-09-21" in file.read_text())
 
 
 async def test_it_catches_up_after_downtime_and_keeps_the_hand_edit_in_sql(
@@ -102,14 +120,14 @@ async def test_a_failed_refresh_keeps_the_text_says_so_and_is_tried_again(start_
     stub = await start_summarizer(daily={"files": [news]})
     yesterday = await daily_of(stub)
     news.unlink()
-    await stub.runtime.advance_to(START + DAY)
+    await stub.runtime.advance_to(MIDNIGHT)
 
     assert await daily_of(stub) == yesterday
     assert "the previous text stays: cannot read" in caplog.text
     with pytest.raises(grpc.aio.AioRpcError, match=r"news\.md"):
         await stub.RefreshDaily(RefreshDailyRequest())
     news.write_text("Back again.")
-    await stub.runtime.advance_to(START + DAY + 61)
+    await stub.runtime.advance_to(MIDNIGHT + 61)
     assert "Back again." in await daily_of(stub)
 
 

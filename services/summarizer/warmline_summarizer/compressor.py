@@ -4,6 +4,8 @@ import logging
 import secrets
 from dataclasses import replace
 
+from prometheus_client import Counter
+
 from warmline.auth import Caller
 from warmline.errors import Forbidden, Misconfigured, Unavailable
 from warmline.hosts import Hosts
@@ -13,25 +15,21 @@ from warmline.runtime import Runtime
 from warmline.summary_binding import Binding, History
 from warmline.summary_policy import believable, is_unasked_agent_loop, takes_summaries, urgency_at
 from warmline.v1.common_pb2 import Route
-from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, CompressResponse
+from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer import wording
 from warmline_summarizer.daily.text import DailyText
 from warmline_summarizer.job import Job
 from warmline_summarizer.lease import leased
 from warmline_summarizer.model import Endpoint
 from warmline_summarizer.planning import Conversation, Limits, plan_for
-from warmline_summarizer.store import DAY, Bound, Pause, Store, Summary, Superseded, bound_to, of_session
+from warmline_summarizer.store import Bound, Pause, Store, Summary, Superseded, bound_to, of_session
+from warmline_summarizer.timing import backoff_seconds, reason_to_wait
 
 log = logging.getLogger(__name__)
 
-_FIRST_BACKOFF_SECONDS = 60
-_FIRST_REWRITE_WAIT_SECONDS = 3600
 _MOST_JOBS = 256
 _SMALLEST_WINDOW = 2048
-
-
-class Declined(Exception):
-    """No summary is written this time, and nothing went wrong."""
+_REFUSED = Counter("warmline_summary_jobs_refused", "Summaries put off because too many were being written")
 
 
 class Compressor:
@@ -69,18 +67,17 @@ class Compressor:
         session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
         name = self._store.name_of(caller.tenant, session)
         busy = CompressResponse(reason="another job is writing it", running=True)
-        if name in self._running or len(self._running) >= _MOST_JOBS:
+        if name in self._running:
             return busy
+        if len(self._running) >= _MOST_JOBS:
+            _REFUSED.inc()
+            return CompressResponse(reason="too many summaries are being written", running=True)
         self._running.add(name)
         try:
             async with leased(self._runtime, f"summary {name}", self._holder) as is_mine:
-                return (
-                    await self._compress(request, caller.tenant, session, prompt, endpoint)
-                    if is_mine
-                    else busy
-                )
-        except Declined as declined:
-            return CompressResponse(reason=str(declined))
+                if not is_mine:
+                    return busy
+                return await self._compress(request, caller.tenant, session, prompt, endpoint)
         finally:
             self._running.discard(name)
 
@@ -99,7 +96,9 @@ class Compressor:
         pause = await self._store.pause_of(tenant, session)
         newest = next(iter(of_session(shelf, session)), None)
         voided = newest if newest is not previous else None
-        self._check_due(request, conversation, pause, previous, voided)
+        urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
+        if reason := reason_to_wait(request, urgency, pause, previous, voided, self._runtime.clock.now()):
+            return CompressResponse(reason=reason)
 
         async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
             now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
@@ -108,9 +107,9 @@ class Compressor:
 
         job = Job(self._runtime, request, endpoint, conversation, history, previous, save)
         if (plan := plan_for(conversation, history, job.lasting)) is None:
-            raise Declined("too little could be summarised")
+            return CompressResponse(reason="too little could be summarised")
         if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
-            raise Declined("it is not expected to pay")
+            return CompressResponse(reason="it is not expected to pay")
         try:
             summary = await job.run(plan)
         except Superseded:
@@ -123,36 +122,8 @@ class Compressor:
         log.info("SUMMARY %s now stands in for %d messages", summary.id, len(summary.binding.replaced))
         return CompressResponse(compressed=True, calls=job.calls)
 
-    def _check_due(
-        self,
-        request: CompressRequest,
-        conversation: Conversation,
-        pause: Pause | None,
-        previous: Summary | None,
-        voided: Summary | None,
-    ) -> None:
-        now = self._runtime.clock.now()
-        # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
-        if pause and now < pause.until and (pause.failures or not request.overflowed):
-            raise Declined("backing off after a failure" if pause.failures else "its user paused summaries")
-        if request.history_shifts and previous is None:
-            raise Declined("the history keeps shifting")
-        if voided and voided.rewrites:
-            wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, voided.rewrites, 7 * DAY)
-            if now < voided.created_at + wait:
-                raise Declined("the history keeps changing under its summaries")
-        urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
-        if not (
-            request.overflowed or urgency == URGENCY_NOW or (urgency and request.HasField("return_chance"))
-        ):
-            raise Declined("no summary is due")
-
     async def _back_off(self, tenant: str, session: str, pause: Pause | None, error: Unavailable) -> None:
         failures = (pause.failures if pause else 0) + 1
-        wait = _growing(_FIRST_BACKOFF_SECONDS, failures, DAY)
+        wait = backoff_seconds(failures)
         log.warning("No summary was made, so the history stays as it is for at least %d s: %s", wait, error)
         await self._store.pause(tenant, Pause(session, self._runtime.clock.now() + wait, failures))
-
-
-def _growing(first: float, attempt: int, longest: float) -> float:
-    return min(first * 4.0 ** min(attempt - 1, 10), longest)

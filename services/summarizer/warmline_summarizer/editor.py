@@ -6,10 +6,10 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest, NotFound, TooLarge
+from warmline.notes import normalised
 from warmline.runtime import Runtime
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
-from warmline_summarizer.plain_text import normalised
 from warmline_summarizer.store import DAY, Pause, Store, Summary, newest_first, of_session
 
 _LONGEST_CORRECTION_BYTES = 64 << 10

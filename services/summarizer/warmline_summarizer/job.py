@@ -130,9 +130,9 @@ class Job:
                     continue
                 # What has been paid for is kept, so that the next try goes on from here.
                 if record != before and len(self._history.removable(reached, plan.kept)) > len(gone):
-                    await self._keep(record, replace(plan, cut=reached))
+                    await self._keep(record, replace(plan, cut=reached), self._shown_by_transcript(reached))
                 raise
-        return await self._keep(record, plan)
+        return await self._keep(record, plan, self._shown_by_transcript(plan.cut))
 
     def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
         like: Json = {} if self._settings.upstream else (self.prefix or self._conversation.prompt).fields
@@ -148,11 +148,20 @@ class Job:
             raise Unavailable("the reply was far over the summary's budget")
         return text
 
-    async def _keep(self, text: str, plan: Plan, shown: int = 0) -> Summary:
-        # A transcript ends at the cut. The exchange after it is bound only so that it can be found.
-        shown = shown or min(
-            self.lasting, sum(block.message <= plan.cut + 2 for block in self._history.blocks)
+    def _shown_by_transcript(self, cut: int) -> int:
+        """A transcript ends at the cut. The exchange after it is bound only so that it can be found.
+
+        The record that is folded in may tell of later turns, so all that its own writer saw is bound too.
+        """
+        last_folded = self._previous.binding.last_shown if self._previous else None
+        places = (
+            place + 1
+            for place, block in enumerate(self._history.blocks)
+            if block.message <= cut + 2 or block.digest == last_folded
         )
+        return min(self.lasting, max(places))
+
+    async def _keep(self, text: str, plan: Plan, shown: int) -> Summary:
         binding = self._history.bind(shown, plan.cut, plan.kept, self._request.options.session)
         blocks = self._history.blocks[:shown]
         # The first outlives any trimming; the second is more likely to be this conversation's alone.

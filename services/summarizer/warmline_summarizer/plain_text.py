@@ -1,16 +1,11 @@
 """Text that people save, made the same whatever saved it."""
 
-import unicodedata
 from pathlib import Path
 
 from warmline.errors import Unavailable
+from warmline.notes import normalised
 
 MOST_BYTES = 1 << 20
-
-
-def normalised(text: str) -> str:
-    lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", lines).strip()
 
 
 def read(path: Path) -> str:

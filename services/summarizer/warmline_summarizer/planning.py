@@ -51,8 +51,8 @@ class Conversation:
     @cached_property
     def live(self) -> list[Block]:
         """The history that is still sent word for word."""
-        gone = set(self.replaced)
-        return [block for block in self.prompt.history if block.message not in gone]
+        gone, history = set(self.replaced), self.prompt.history
+        return [block for block in history if block.message not in gone] if gone else history
 
     @cached_property
     def tokens_replaced(self) -> int:

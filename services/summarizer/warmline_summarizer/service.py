@@ -36,10 +36,8 @@ class Summarizer(Editor):
     async def get_context(self, request: pb.GetContextRequest, caller: Caller) -> pb.GetContextResponse:
         response = pb.GetContextResponse()
         response.context.daily = await self._daily.current()
-        if not request.dry_run:
-            self._refresher.start_if_due()
-            if self._daily.unreported and caller.is_service:
-                response.daily_calls.extend(self._daily.take_unreported())
+        if self._daily.unreported and caller.is_service and not request.dry_run:
+            response.daily_calls.extend(self._daily.take_unreported())
         if request.route.dialect != DIALECT_RESPONSES:
             prompt = Prompt.parse(request.body, request.route.dialect)
             if len(prompt.messages) > 2 and takes_summaries(

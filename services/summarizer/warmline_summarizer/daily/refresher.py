@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from warmline.clock import Timer
 from warmline.errors import Misconfigured, Unavailable
 from warmline.hosts import Hosts
 from warmline.runtime import Runtime
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0
+_CLOCKS_DIFFER_SECONDS = 600  # At most, between replicas.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 60, 4 * 3600
 
 
@@ -32,7 +34,8 @@ class Refresher:
     def __init__(self, runtime: Runtime, daily: DailyText) -> None:
         self._runtime, self._daily = runtime, daily
         self._settings = settings = runtime.settings.daily
-        self._due_at = math.inf
+        self._due_at = self._planned_at = 0.0  # Whether a refresh was missed is found out at once.
+        self._timer: Timer | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
         if digest := settings.digest:
             if not (settings.files or settings.urls):
@@ -42,22 +45,17 @@ class Refresher:
             )
         if settings.has_sources:
             self._schedule = Schedule(settings.schedule, settings.time_zone)
-            self._due_at = 0.0  # Whether a refresh was missed is found out at once.
 
     def keep_schedule(self) -> None:
-        """Looking at the clock, unlike a timer, also catches up after a laptop has slept."""
+        """A timer is punctual, in a replay too. Looking at the clock catches up after a sleep or a jump."""
 
-        async def check() -> None:
-            self.start_if_due()
+        async def look_at_clock() -> None:
+            self._start_if_due()
 
         if self._settings.has_sources:
-            self.start_if_due()
-            self._runtime.every(_CHECK_SECONDS, check)
-
-    def start_if_due(self) -> None:
-        if self._runtime.clock.now() >= self._due_at:
-            self._due_at = math.inf
-            self._runtime.spawn(self._refresh_on_schedule())
+            self._start_if_due()
+            self._runtime.every(_CHECK_SECONDS, look_at_clock)
+            self._runtime.closing.callback(self._cancel_timer)
 
     async def refresh(self, *, force: bool = False, scheduled: bool = False) -> RefreshDailyResponse:
         if not self._settings.has_sources:
@@ -72,18 +70,32 @@ class Refresher:
         await self._daily.sync()
         return RefreshDailyResponse(refreshed=not reason, reason=reason, text=self._daily.text)
 
+    def _start_if_due(self) -> None:
+        now = self._runtime.clock.now()
+        if now >= self._due_at or _is_ahead(self._planned_at, now):
+            self._due_at, self._planned_at = math.inf, 0.0
+            self._cancel_timer()
+            self._runtime.spawn(self._refresh_on_schedule())
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
     async def _refresh_on_schedule(self) -> None:
-        retry_at = self._runtime.clock.now() + self._retry_seconds
-        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
-        due_at = 0.0
+        clock, due_at = self._runtime.clock, 0.0
         try:
             await self.refresh(scheduled=True)
             due_at = self._next_after(await self._last_refresh())
         finally:
-            if due_at > self._runtime.clock.now():
-                self._due_at, self._retry_seconds = due_at, _FIRST_RETRY_SECONDS
+            now = clock.now()
+            if due_at > now:
+                self._retry_seconds = _FIRST_RETRY_SECONDS
             else:
-                self._due_at = retry_at
+                due_at = now + self._retry_seconds
+                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._due_at, self._planned_at = due_at, now
+            if due_at < math.inf:
+                self._timer = clock.call_at(due_at, self._start_if_due)
 
     async def _refresh(self, force: bool, scheduled: bool) -> str:
         """Returns why there was nothing to do, if so."""
@@ -123,4 +135,11 @@ class Refresher:
         return await self._runtime.database.run(lambda sql: sql.execute(last).first())
 
     def _next_after(self, last: sa.Row[Any] | None) -> float:
-        return self._schedule.next_after(last.created_at) if last else 0.0
+        if last is None or _is_ahead(last.created_at, self._runtime.clock.now()):
+            return 0.0
+        return self._schedule.next_after(last.created_at)
+
+
+def _is_ahead(past: float, now: float) -> bool:
+    """Whether a past moment was read from a clock that has since been set back."""
+    return past > now + _CLOCKS_DIFFER_SECONDS
