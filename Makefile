@@ -16,15 +16,15 @@ demo: $(READY)
 	$(BIN)/warmline demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --ignore=tests/faults --ignore=tests/llama $(ARGS)
+	$(BIN)/pytest -q -rsfE -n 2 --ignore=tests/faults --ignore=tests/llama $(ARGS)
 
 # Kills and stalls real processes under load.
 test-faults: $(READY)
-	$(BIN)/pytest -q tests/faults $(ARGS)
+	$(BIN)/pytest -q -rsfE tests/faults $(ARGS)
 
 # Needs micromamba. Installs llama.cpp and a small model.
 test-llama: $(READY)
-	exports=$$(tools/llama/setup.sh) && eval "$$exports" && $(BIN)/pytest -q tests/llama $(ARGS)
+	exports=$$(tools/llama/setup.sh) && eval "$$exports" && $(BIN)/pytest -q -rsfE tests/llama $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python bench/bill.py

@@ -13,6 +13,6 @@ router = RouterServiceStub(grpc.insecure_channel(sys.argv[1] if len(sys.argv) > 
 chat = Conversation(model="claude-sonnet-4-6", persona="You are Mira, a patient tutor.")
 chat.history.append(Turn(role=ROLE_USER, text="What shall we study today?"))
 chat.volatile.append("It is Tuesday, 09:15.")
-key = [("x-api-key", os.environ["API_KEY"])]
+key = [("x-api-key", os.environ.get("API_KEY") or sys.exit(__doc__))]
 reply = router.Complete(CompleteRequest(conversation=chat), metadata=key, timeout=120)
 print(reply.text if reply.status == 200 else reply.body.decode())

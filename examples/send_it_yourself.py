@@ -16,6 +16,9 @@ from warmline.v1.assembler_pb2 import AssembleRequest, ObserveRequest
 from warmline.v1.assembler_pb2_grpc import AssemblerServiceStub
 from warmline.v1.common_pb2 import DIALECT_MESSAGES, ROLE_ASSISTANT, ROLE_USER, Conversation, Turn, Verdict
 
+if len(sys.argv) < 2 or "API_KEY" not in os.environ:
+    sys.exit(__doc__)
+
 address = sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1:8788"
 url = sys.argv[3] if len(sys.argv) > 3 else "https://api.anthropic.com/v1/messages"
 headers = {

@@ -16,9 +16,15 @@ class _Warmline(click.Group):
             return super().invoke(context)
         except WarmlineError as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise click.ClickException(f"cannot use {error.filename}: {error.strerror}") from None
 
 
-@click.group(cls=_Warmline, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Warmline, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="warmline")
 def warmline() -> None:
     """A prompt-cache gateway for long chats and agents."""

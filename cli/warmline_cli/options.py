@@ -1,5 +1,6 @@
 """Flags that several commands share, and the step from flags to settings."""
 
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -71,7 +72,10 @@ gateway_options = _all_of(
 
 def settings_from(upstream_urls: tuple[str, ...] = (), **flags: Any) -> "Settings":
     from warmline.settings import load_settings
+    from warmline_cli.variables import unknown_variables
 
+    if unknown := unknown_variables(os.environ):
+        click.echo(f"Ignored, since no setting has such a name: {', '.join(unknown)}", err=True)
     return load_settings(upstreams=[{"url": url} for url in upstream_urls] or None, **flags)
 
 
@@ -81,8 +85,12 @@ def run_with_runtime(flags: dict[str, Any], work: Callable[["Runtime"], Awaitabl
 
     from warmline.runtime import open_runtime
 
+    settings = settings_from(**flags)
+    if settings.database_url is None and not any(settings.data_dir.glob("*.db")):
+        click.echo(f"Starting an empty database in {settings.data_dir}; --data-dir names another.", err=True)
+
     async def run() -> T:
-        async with open_runtime(settings_from(**flags)) as runtime:
+        async with open_runtime(settings) as runtime:
             return await work(runtime)
 
     return asyncio.run(run())

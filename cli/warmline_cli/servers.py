@@ -19,6 +19,7 @@ from warmline.errors import Misconfigured
 from warmline.rpc import MESSAGE_LIMITS, add_service
 from warmline.runtime import Runtime
 from warmline.settings import Settings
+from warmline_cli.ports import BACKLOG, free_port, listen
 from warmline_cli.wiring import ROUTER, SERVICES, build_router, build_split_router
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 ALL_IN_ONE = "serve"
 
-_BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
 _INTERNAL_OPTIONS = [
     ("grpc.max_connection_age_ms", 5000),  # Routers then look the name up again, and find new replicas.
@@ -109,6 +109,8 @@ async def _grpc_server(
 
 def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal: bool) -> int:
     cluster, address = settings.cluster, f"{_in_url(settings.host)}:{port}"
+    if port and settings.workers == 1:
+        free_port(settings.host, port, "grpc_port")  # gRPC would log a line of its own, and hide the reason.
     try:
         if not (is_internal and cluster.uses_tls):
             return server.add_insecure_port(address)
@@ -122,14 +124,7 @@ def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal
 
 
 def _listen(settings: Settings, port: int) -> socket.socket:
-    host = settings.host
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, reuse_port=settings.workers > 1
-        )
-    except OSError as error:
-        raise Misconfigured(f"http_port: cannot listen on {host}:{port}: {error.strerror}") from None
+    listener = listen(settings.host, port, "http_port", shared=settings.workers > 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit these.
     if sys.platform == "linux":  # A client that stops reading must not hold its upstream call for ever.
         patience = min(round(settings.router.upstream_timeout_seconds * 1000), 2**31 - 1)
@@ -155,7 +150,7 @@ class _WebServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=round(settings.cluster.grace_seconds),
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from warmline import dialects, jsonio, trace
 from warmline.auth import CREDENTIAL_HEADERS
 from warmline.dialects.shapes import as_object
-from warmline.errors import InvalidRequest, Unauthenticated
+from warmline.errors import InvalidRequest, Unauthenticated, Unavailable
 from warmline.hosts import ENDPOINTS
 from warmline.jsonio import Json
 from warmline.prices import PriceList, written_tokens
@@ -98,6 +98,8 @@ async def send_all(jobs: Sequence[Job], url: str, key: str, show: Callable[[str]
             is_warm, text = _result(job, reply, await reply.read())
             failed += not is_warm
             show(f"line {job.line}: {text}")
+    except Unavailable:
+        raise Unavailable(f"no gateway answers at {url}; start `warmline serve`, or give --url") from None
     finally:
         await provider.close()
     return failed

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from multiprocessing.connection import wait
 
 from warmline.errors import Misconfigured, WarmlineError
 from warmline.settings import Settings
+from warmline_cli.ports import free_port
 from warmline_cli.wiring import ROUTER, SERVICES
 
 Run = Callable[[Settings, str], None]
@@ -21,7 +21,10 @@ def run_workers(run: Run, settings: Settings, role: str) -> None:
     if sys.platform != "linux":
         raise Misconfigured("workers: more than one needs Linux")
     front = SERVICES.get(role, ROUTER)
-    ports = {name: _free_port(settings, name, getattr(front, name)) for name in ("http_port", "grpc_port")}
+    ports = {}
+    for name in ("http_port", "grpc_port"):  # Workers share them, so only this check notices another gateway.
+        chosen = getattr(settings, name)
+        ports[name] = free_port(settings.host, getattr(front, name) if chosen is None else chosen, name)
     shared, forking = settings.model_copy(update=ports), multiprocessing.get_context("fork")
     lifeline, held_open = os.pipe()
     workers = [
@@ -56,15 +59,3 @@ def _work(run: Run, settings: Settings, role: str, lifeline: int, held_open: int
         run(settings, role)
     except WarmlineError as error:
         sys.exit(f"Error: {error}")
-
-
-def _free_port(settings: Settings, name: str, usual: int) -> int:
-    """Workers share ports, so only a check beforehand notices that another gateway has one."""
-    host, port = settings.host, usual if getattr(settings, name) is None else getattr(settings, name)
-    try:
-        with socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        raise Misconfigured(f"{name}: cannot listen on {host}:{port}: {error.strerror}") from None

@@ -6,6 +6,7 @@ import pytest
 
 from warmline.errors import Misconfigured
 from warmline.settings import load_settings
+from warmline_cli.variables import unknown_variables
 
 
 @pytest.fixture
@@ -42,3 +43,23 @@ def test_backslashes_that_toml_took_for_escapes_are_refused_with_the_remedy(load
     with pytest.raises(Misconfigured, match=r"data_dir.*single quotes"):
         load(r'data_dir = "C:\temp\new"')
     assert load(r"data_dir = 'C:\temp\new'").data_dir == Path(r"C:\temp\new")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("KEEPWARM", "KEEP_WARM"),
+        ("UPSTREAM", "UPSTREAMS"),
+        ("REQUIRE_KEY", "REQUIRE_KEYS"),
+        ("SUMMARIES_THRESHOLD_TOKENS", "SUMMARIES__THRESHOLD_TOKENS"),
+    ],
+)
+def test_a_misspelt_variable_is_refused_with_the_right_name(typed, meant):
+    with pytest.raises(Misconfigured, match=f"did you mean WARMLINE_{meant}"):
+        unknown_variables([f"WARMLINE_{typed}"])
+
+
+def test_variables_that_may_be_meant_for_something_else_stop_nothing():
+    ours = ["WARMLINE_CONFIG", "WARMLINE_KEY", "WARMLINE_RELAY_KEY", "warmline_ttl", "WARMLINE_DAILY__FILES"]
+    from_kubernetes = ["WARMLINE_ANSWERS_PORT", "WARMLINE_PORT", "WARMLINE_ROUTER_SERVICE_HOST"]
+    assert unknown_variables(["PATH", *ours, *from_kubernetes]) == from_kubernetes

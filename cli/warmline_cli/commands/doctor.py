@@ -8,7 +8,7 @@ import click
 from warmline_cli.options import gateway_options, run_with_runtime
 
 
-@click.command()
+@click.command(short_help="Check the settings, and probe each upstream's cache.")
 @gateway_options
 @click.option("--model", help="The model to probe with. [default: the upstream's first, or a Claude model]")
 @click.option(

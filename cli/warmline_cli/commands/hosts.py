@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from warmline.runtime import Runtime
 
 
-@click.command()
+@click.command(short_help="List or clear what upstreams were seen to refuse.")
 @click.argument("action", type=click.Choice(["list", "clear"], case_sensitive=False), default="list")
 @click.option("--upstream", help="Only this upstream, by the name that the list shows.")
 @click.option("--tenant", help="Only this tenant.")

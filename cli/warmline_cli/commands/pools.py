@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from warmline_router.server_metrics import Reading
 
 
-@click.command()
+@click.command(short_help="Show self-hosted servers' KV cache figures.")
 @click.option("--upstream", "upstream_urls", multiple=True, metavar="URL", help="A server; may be repeated.")
 @storage_options
 def pools(**flags: Any) -> None:

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 _FAILURES_SHOWN = 10
 
 
-@click.command()
+@click.command(short_help="Bill a recorded trace under each caching policy.")
 @click.argument("path", metavar="TRACE", type=click.Path(path_type=Path))
 @gateway_options
 @click.option("--model", "models", multiple=True, help="Also bill the whole trace on this model; repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--key-env", metavar="NAME", help="The environment variable that holds the --upstream's key.")
-@click.option("--yes", is_flag=True, help="Send to an --upstream off this machine without asking.")
+@click.option("--yes", "-y", is_flag=True, help="Send to an --upstream off this machine without asking.")
 def replay(
     path: Path, models: tuple[str, ...], as_json: bool, key_env: str | None, yes: bool, **flags: Any
 ) -> None:
@@ -93,8 +93,8 @@ def _send(settings: "Settings", found: "Survey", as_json: bool, agreed: bool) ->
     else:
         cost, saved = map(display.money, usd.values())
         click.echo(
-            f"{found.requests:,} requests, {totals.hits:,} hits, {totals.gateway_calls:,} own calls. By the "
-            f"upstream's usage, cost {cost}, saved {saved}."
+            f"Requests: {found.requests:,}. Hits: {totals.hits:,}. Own calls: {totals.gateway_calls:,}. "
+            f"By the upstream's usage, cost {cost}, saved {saved}."
         )
     if outcome.failures:
         raise click.ClickException(f"{len(outcome.failures):,} of {found.requests:,} requests failed")

@@ -9,7 +9,7 @@ import click
 from warmline_cli.options import settings_from, storage_options
 
 
-@click.command()
+@click.command(short_help="Cache prompts before clients need them.")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--url", help="The running gateway. [default: the configured port on this machine]")
 @click.option(
@@ -26,7 +26,7 @@ from warmline_cli.options import settings_from, storage_options
 )
 @click.option("--version", help="The x-warmline-version that clients will send.")
 @click.option("--dry-run", is_flag=True, help="Show the cost, and send nothing.")
-@click.option("--yes", is_flag=True, help="Send without asking.")
+@click.option("--yes", "-y", is_flag=True, help="Send without asking.")
 @storage_options
 def warm(
     file: Path,
