@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 
 import httpx
 
 from warmline.clock import Clock
-from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 from warmline.prices import PriceList, Rates
 from warmline.profiles import profile_for
@@ -17,8 +16,11 @@ from warmline.settings.upstreams import Upstream
 from warmline_cli import simulator
 from warmline_cli.replay import replies
 from warmline_cli.replay.player import current_call
-from warmline_cli.simulator import Flavour, Ledger, Reply, SimulatedProvider, ToolCall, Usage
+from warmline_cli.simulator import Flavour, Reply, SimulatedProvider, ToolCall, Usage
+from warmline_cli.simulator.cache import Cache, bill_markers
+from warmline_cli.simulator.claude_prompt import TTLS
 from warmline_cli.simulator.formats.answer import output_tokens, within_limit
+from warmline_cli.simulator.prompt import Marker, Prompt
 from warmline_cli.simulator.rules import Dialect
 from warmline_cli.simulator.thinking import Binding
 
@@ -96,7 +98,7 @@ class _Provider(SimulatedProvider):
         super().__init__(meter.clock.now, flavour=flavour, reply=self._reply, record=False)
         self._meter, self._aliases = meter, upstream.aliases
         self._name = upstream.name or address.netloc.decode()
-        self._automatic = {policy: Ledger(flavour) for policy in AUTOMATIC}
+        self._automatic = {policy: Cache() for policy in AUTOMATIC}
 
     def bill(self, dialect: Dialect, headers: Mapping[str, str], body: Json, now: float) -> simulator.Bill:
         model = self._aliases.get(body.get("model", "")) or body.get("model", "")
@@ -106,27 +108,26 @@ class _Provider(SimulatedProvider):
         output = 0 if call else output_tokens(within_limit(Reply(self._meter.summary), body), thinks=False)
         self._meter.charge(ARRIVED, replace(bill.usage, output=output), model, self._name)
         if self._meter.with_baselines:
-            self._bill_baselines(dialect, headers, body, bill.usage)
+            self._bill_baselines(model, bill)
         if call and bill.binding:
             return replace(bill, binding=_StandIn(model, replies.mark_of_reply_to(call.body), ""))
         return bill
 
-    def _bill_baselines(self, dialect: Dialect, headers: Mapping[str, str], body: Json, sent: Usage) -> None:
-        model = body["model"]
-        self._meter.charge(NO_CACHING, Usage(sent.prompt), model, self._name)
-        must_ask = dialect == "messages" or (
-            self.flavour == "openrouter" and profile_for(model).takes_markers
-        )
-        bare = _unmarked(body) if must_ask else body
-        for policy, ttl in AUTOMATIC.items():
-            usage = sent
-            if must_ask:
-                asking = bare | {"cache_control": {"type": "ephemeral", "ttl": ttl}}
-                with suppress(InvalidRequest):
-                    bill = self._automatic[policy].bill(dialect, headers, asking, self.clock())
-                    bill.begin()
-                    usage = bill.usage
+    def _bill_baselines(self, model: str, sent: simulator.Bill) -> None:
+        self._meter.charge(NO_CACHING, Usage(sent.usage.prompt), model, self._name)
+        for policy in AUTOMATIC:
+            prompt = sent.marked_prompt
+            usage = self._cached_automatically(prompt, model, policy) if prompt else sent.usage
             self._meter.charge(policy, usage, model, self._name)
+
+    def _cached_automatically(self, sent: Prompt, model: str, policy: str) -> Usage:
+        """The prompt that was just read, with one top-level marker in place of its own."""
+        prompt, cache, now = copy(sent), self._automatic[policy], self.clock()
+        block, ttl = sent.last_markable, TTLS[AUTOMATIC[policy]]
+        prompt.markers = [] if block is None else [Marker(block, ttl)]
+        usage, writes = bill_markers(cache, prompt, profile_for(model).min_tokens, self.rules, now)
+        cache.store(writes, now, now + self.rules.readable_after)
+        return usage
 
     def _reply(self, _body: Json) -> Reply:
         if (call := current_call.get()) is None:
@@ -148,12 +149,3 @@ def _cost(usage: Usage, rates: Rates) -> float:
         + usage.written_1h * rates.write_1h
         + usage.output * rates.output
     ) / 1e6
-
-
-def _unmarked(item: Json) -> Json:
-    """A request, message or block without the client's own markers."""
-    bare = {name: value for name, value in item.items() if name != "cache_control"}
-    for name in ("tools", "system", "messages", "content"):
-        if isinstance(parts := bare.get(name), list):
-            bare[name] = [_unmarked(part) if isinstance(part, dict) else part for part in parts]
-    return bare

@@ -27,7 +27,10 @@ from warmline_summarizer.daily.file import FILE_NAME
 _AFTERMATH_SECONDS = 7 * 86_400  # Timers that keep setting new ones are followed no further.
 _PATIENT = ClusterSettings(deadline_seconds=600)  # A busy machine must not change the result.
 # They describe the first delivery, not the request.
-_STALE_HEADERS = ("host", "origin", "sec-fetch-", "content-length", "content-encoding", "x-replay-")
+_STALE_HEADERS = (
+    *("host", "origin", "sec-fetch-", "content-length", "content-encoding"),
+    *("x-replay-", "x-warmline-priority"),
+)
 
 # Background jobs start in a fresh context, so pings and summaries answer no call.
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)

@@ -71,7 +71,7 @@ def bill_markers(
     writes: Writes = {}
     end = end_1h = hit.tokens
     for marker in markers:
-        key, tokens, _ = prompt.prefixes[marker.block]
+        key, tokens = prompt.prefixes[marker.block].key, prompt.prefixes[marker.block].tokens
         if tokens > hit.tokens:
             writes[key] = FIVE_MINUTES if on_short_hit and not rules.long_write_keeps_prefix else marker.ttl
             end = tokens

@@ -2,7 +2,9 @@
 
 import re
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps
@@ -15,7 +17,7 @@ FORGETS_THINKING = re.compile(r"claude-3|haiku-4|(sonnet-4(?![-.][6-9]\b)|opus-4
 IGNORES_SYSTEM_MESSAGES = re.compile(r"sonnet-5(?![-.]\d\b)")
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True, gc=False):
     number: int  # Its index in `messages`, for error texts.
     role: str
     blocks: list[Json]
@@ -61,15 +63,14 @@ def read(body: Json, turns: list[Turn], betas: list[str], account: str) -> Promp
     output = body.get("output_config") or {}
     # How much the last three invalidate is undocumented, so they invalidate everything.
     prompt = Prompt(account, body["model"], betas, body.get("context_management"), output.get("format"))
-    last_markable = None
     for tool in body.get("tools") or ():
         prompt.add("tools", dumps(unmarked(tool)))
-        last_markable = len(prompt.blocks) - 1
+        prompt.last_markable = len(prompt.blocks) - 1
         if tool.get("cache_control"):
             prompt.mark(_ttl(tool["cache_control"]))
 
     prompt.depend_on(body.get("speed") or "standard")
-    last_markable = _add(prompt, Turn(-1, "system", blocks_of(body.get("system") or ())), last_markable)
+    _add(prompt, Turn(-1, "system", blocks_of(body.get("system") or ())))
 
     thinking = body.get("thinking") or {}
     choice = body.get("tool_choice") or {}
@@ -79,10 +80,10 @@ def read(body: Json, turns: list[Turn], betas: list[str], account: str) -> Promp
     )
     prompt.depend_on(output.get("effort") or "high")
     for turn in _visible(turns, body["model"]):
-        last_markable = _add(prompt, turn, last_markable)
+        _add(prompt, turn)
 
-    if body.get("cache_control") and last_markable is not None:
-        _mark_automatically(prompt, Marker(last_markable, _ttl(body["cache_control"])))
+    if body.get("cache_control") and prompt.last_markable is not None:
+        _mark_automatically(prompt, Marker(prompt.last_markable, _ttl(body["cache_control"])))
     _check_markers(prompt.markers)
     return prompt
 
@@ -103,8 +104,7 @@ def without_thinking(turn: Turn) -> Turn:
     return Turn(turn.number, turn.role, [b for b in turn.blocks if b["type"] not in THINKING], turn.clear_at)
 
 
-def _add(prompt: Prompt, turn: Turn, last_markable: int | None) -> int | None:
-    """Append a turn's blocks, and return the last block so far that could take a marker."""
+def _add(prompt: Prompt, turn: Turn) -> None:
     previous = None
     for block in turn.blocks:
         kind, content = block["type"], _content(block)
@@ -112,14 +112,13 @@ def _add(prompt: Prompt, turn: Turn, last_markable: int | None) -> int | None:
         previous = kind
         markable = content and kind not in THINKING and not turn.clear_at
         if markable:
-            last_markable = len(prompt.blocks) - 1
+            prompt.last_markable = len(prompt.blocks) - 1
         if block.get("cache_control"):
             if not markable:
                 raise InvalidRequest(
                     f"cache_control cannot be set on {'this' if content else 'an empty'} {kind} block"
                 )
             prompt.mark(_ttl(block["cache_control"]))
-    return last_markable
 
 
 def _content(block: Json) -> bytes:

@@ -28,6 +28,7 @@ class Bill:
     begin: Callable[[], None]  # Call as the response begins: it makes the writes readable.
     dropped: list[Json]  # The thinking blocks that were left out.
     binding: thinking.Binding | None  # Signs the reply's thinking, if thinking is on.
+    marked_prompt: Prompt | None  # Set where only markers make the provider cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +72,8 @@ class Ledger:
             self._backends.stick(session, backend, now)
         begin = partial(backend.cache.store, writes, now, now + self.rules.readable_after)
         if isinstance(reading, ClaudePrompt):
-            return Bill(usage, backend.name, begin, reading.dropped, reading.binding)
-        return Bill(usage, backend.name, begin, [], None)
+            return Bill(usage, backend.name, begin, reading.dropped, reading.binding, reading.prompt)
+        return Bill(usage, backend.name, begin, [], None, None)
 
     def _read(
         self, dialect: Dialect, headers: Mapping[str, str], body: Json, account: str

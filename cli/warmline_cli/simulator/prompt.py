@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
 from xxhash import xxh3_128, xxh3_128_digest
 
 from warmline.jsonio import dumps
@@ -26,7 +27,7 @@ class Usage:
         return self.plain + self.read + self.written
 
 
-class Prefix(NamedTuple):
+class Prefix(Struct, frozen=True, gc=False):  # One is made for every block, and a tuple is slower.
     key: bytes
     tokens: int
     position: int  # What the lookback counts.
@@ -43,6 +44,7 @@ class Prompt:
         self.blocks: list[bytes] = []
         self.prefixes: list[Prefix] = []
         self.markers: list[Marker] = []
+        self.last_markable: int | None = None  # Where a top-level `cache_control` lands.
         self._hash = xxh3_128(self.scope)
         self._size = 0
         self._position = 0

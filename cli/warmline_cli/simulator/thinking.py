@@ -63,7 +63,7 @@ def verify(body: Json, turns: list[Turn]) -> Verified:
                     continue
                 previous = _digest(block.get("signature") or block["data"])
             blocks.append(block)
-        kept.append(turn._replace(blocks=blocks))
+        kept.append(Turn(turn.number, turn.role, blocks, turn.clear_at))
         if binds:
             prefix.update(_canonical(turn.role + (turn.clear_at or ""), blocks))
     return Verified(kept, dropped, Binding(model, prefix.hexdigest(), previous) if _is_on(body) else None)
