@@ -2,13 +2,12 @@
 
 from warmline.prompt import BYTES_PER_TOKEN
 from warmline.v1 import common_pb2 as pb
-from warmline_assembler.entries import Prefixes
-from warmline_assembler.layout import Layout
+from warmline_assembler.draft import Draft
 from warmline_assembler.markers import Markers
-from warmline_assembler.strategy import Landmarks
 
 
-def block_map(layout: Layout, prefixes: Prefixes, marks: Landmarks, markers: Markers) -> list[pb.Block]:
+def block_map(draft: Draft, markers: Markers) -> list[pb.Block]:
+    layout, prefixes, marks = draft.layout, draft.prefixes, draft.marks
     head, end = prefixes.tokens(marks.head), len(prefixes.ids)
     # From their text, since they may share one string with BP1.
     daily, summary = (len(text.encode()) // BYTES_PER_TOKEN for text in (layout.daily, layout.summary.text))
@@ -17,14 +16,10 @@ def block_map(layout: Layout, prefixes: Prefixes, marks: Landmarks, markers: Mar
         (pb.BLOCK_KIND_BP2, daily, marks.bp1, marks.shared),
         (pb.BLOCK_KIND_BP3, summary, marks.shared, marks.head),
         (pb.BLOCK_KIND_BP4, prefixes.tokens(end) - head, marks.head, end),
-        (pb.BLOCK_KIND_VOLATILE, sum([note.tokens for note in layout.notes]), end, end),
+        (pb.BLOCK_KIND_VOLATILE, layout.note_tokens, end, end),
     )
     return [
-        pb.Block(
-            kind=kind,
-            tokens=tokens,
-            marker=_last_marker(markers, start, stop),
-        )
+        pb.Block(kind=kind, tokens=tokens, marker=_last_marker(markers, start, stop))
         for kind, tokens, start, stop in spans
         if tokens
     ]

@@ -47,6 +47,10 @@ class Layout:
     summary: AppliedSummary = field(default_factory=AppliedSummary)
     left_out: frozenset[int] = frozenset()  # Of the client's messages.
 
+    @property
+    def note_tokens(self) -> int:
+        return sum(note.tokens for note in self.notes)
+
 
 def lay_out(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Layout:
     conversation, layout = memory.conversation, Layout(turn.prompt)
@@ -82,15 +86,9 @@ def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
     if len(turn.prompt.tools) < 2:
         return
     order = ids_of(turn.prompt.tool_blocks)
-    before, memory.conversation.tool_order = (
-        memory.conversation.tool_order,
-        (id_of_all(order), sum(order) % 2**64),
-    )
-    if (
-        before
-        and before[0] != memory.conversation.tool_order[0]
-        and before[1] == memory.conversation.tool_order[1]
-    ):
+    before, now = memory.conversation.tool_order, (id_of_all(order), sum(order) % 2**64)
+    memory.conversation.tool_order = now
+    if before and before[0] != now[0] and before[1] == now[1]:  # The same tools, in another order.
         memory.habits.shuffles_tools = True
     if memory.habits.shuffles_tools or not turn.prompt.marks_itself:
         layout.prompt = head.with_sorted_tools(turn.prompt)

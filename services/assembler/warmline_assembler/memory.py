@@ -63,23 +63,17 @@ def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
         conversation = Conversation(
             key, turn.named_session or key, history.client_id, first_length=len(history.ids)
         )
-        conversation.system, conversation.churn, conversation.served_by = (
-            habits.system,
-            habits.churn,
-            habits.served_by,
-        )
+        conversation.system, conversation.churn = habits.system, habits.churn
+        conversation.served_by = habits.served_by
         conversation.entries = match.earlier.entries if match.earlier else ()
     else:
         conversation = copy(earlier)
         if match.kinship == Kinship.EDIT:
             conversation.key = key  # The other branch may go on too.
     conversation.habits = habits.key
-    is_retry = (
-        earlier is not None and match.kinship == Kinship.REPEAT and (earlier.failed or turn.request.retry)
-    )
-    return Memory(conversation, copy(habits), _tenant_habits(shelves)), Past(
-        history, match, earlier, is_retry
-    )
+    is_retry = match.kinship == Kinship.REPEAT and (conversation.failed or turn.request.retry)
+    memory = Memory(conversation, copy(habits), _tenant_habits(shelves))
+    return memory, Past(history, match, earlier, is_retry)
 
 
 def recall_by_key(shelves: Shelves, conversation_key: str) -> Memory | None:

@@ -1,75 +1,35 @@
 """Turns what is known of a client into the markers of one request."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from warmline.notes import note_position
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
-from warmline_assembler import churn, timing
+from warmline_assembler import timing
 from warmline_assembler.costs import Gains, Tariff, write_gains
-from warmline_assembler.entries import Prefixes
-from warmline_assembler.layout import Layout
+from warmline_assembler.draft import LIKELY, Draft, Landmarks
 from warmline_assembler.markers import Markers, admitted, markable_by, own_markers
-from warmline_assembler.memory import Memory, Past
+from warmline_assembler.memory import Memory
 from warmline_assembler.pins import can_prefer_provider
 from warmline_assembler.placement import Stretch, Wish, wishes
 from warmline_assembler.recognition import Kinship
 from warmline_assembler.turn import Turn
 
-_LIKELY = 0.5
 _WORTH_OF_CHOICE = 0.3
 _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
 
 
-@dataclass(frozen=True, slots=True)
-class Landmarks:
-    """Positions in a laid-out prompt."""
-
-    bp1: int
-    shared: int  # BP1 and BP2, which other conversations have too.
-    head: int  # Those and BP3.
-    survival: dict[int, float]  # The chance that the next request matches up to each of these.
-    lasting: int  # The last that it probably will.
-
-
-def landmarks(turn: Turn, layout: Layout, memory: Memory, prefixes: Prefixes) -> Landmarks:
-    prompt, head, habit = layout.prompt, prefixes.head, memory.conversation.churn
-    shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
-    bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
-    end = len(prompt.history)
-    if layout.notes or (prompt.messages and prompt.messages[-1].get("role") == "assistant"):
-        # Notes go here, and a prefill comes back as part of a longer reply.
-        last = note_position(prompt.messages)
-        while end and last is not None and prompt.history[end - 1].message > last:
-            end -= 1
-
-    holds = churn.head_survival(habit)
-    survival = {min(head, habit.head_kept): 1.0} if holds < 1 else {}
-    survival.setdefault(shared, holds)
-    for position, chance in churn.history_survival(habit, len(prompt.history)).items():
-        survival.setdefault(head + min(position, end), holds * chance)
-    lasting = max((position for position, chance in survival.items() if chance >= _LIKELY), default=0)
-    return Landmarks(bp1, shared, head, survival, lasting)
-
-
-def added_markers(
-    turn: Turn,
-    past: Past,
-    memory: Memory,
-    prompt: Prompt,
-    prefixes: Prefixes,
-    marks: Landmarks,
-) -> Markers:
+def added_markers(draft: Draft) -> Markers:
+    turn, prompt, prefixes, marks = draft.turn, draft.layout.prompt, draft.prefixes, draft.marks
     own, slots = own_markers(prompt)
     if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):
         return {}
-    tariff = _without_unpinned_hour(turn, memory)
+    tariff = _without_unpinned_hour(turn, draft.memory)
     longest = max(tariff.offers)
     if turn.classic:
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
     else:
-        stretches = _stretches(turn, past, memory, prompt, prefixes, marks, tariff)
+        stretches = _stretches(draft, tariff)
         spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=prefixes.warm_end)
         wanted = wishes(
             stretches, spares, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
@@ -84,20 +44,16 @@ def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
     reached = max((position for position in own if position <= marks.lasting), default=0)
     if reached <= marks.head:
         return 0 < reached == marks.lasting
-    return (
-        prompt.blocks[marks.lasting - 1].message - prompt.blocks[reached - 1].message
-        <= _CLIENT_SLACK_MESSAGES
-    )
+    unmarked_messages = prompt.blocks[marks.lasting - 1].message - prompt.blocks[reached - 1].message
+    return unmarked_messages <= _CLIENT_SLACK_MESSAGES
 
 
 def _without_unpinned_hour(turn: Turn, memory: Memory) -> Tariff:
-    if turn.rules.mode != MODE_OR_BLOCKS or can_prefer_provider(
-        turn.prompt.fields, memory.conversation.served_by
-    ):
+    served_by = memory.conversation.served_by
+    if turn.rules.mode != MODE_OR_BLOCKS or can_prefer_provider(turn.prompt.fields, served_by):
         return turn.tariff
-    return replace(
-        turn.tariff, offers={ttl: offer for ttl, offer in turn.tariff.offers.items() if ttl != TTL_1H}
-    )
+    offers = {ttl: offer for ttl, offer in turn.tariff.offers.items() if ttl != TTL_1H}
+    return replace(turn.tariff, offers=offers)
 
 
 def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> list[Wish]:
@@ -110,38 +66,33 @@ def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> lis
     return [(position, ttl) for position in (*rolling, marks.bp1, marks.shared, marks.head)]
 
 
-def _stretches(
-    turn: Turn,
-    past: Past,
-    memory: Memory,
-    prompt: Prompt,
-    prefixes: Prefixes,
-    marks: Landmarks,
-    tariff: Tariff,
-) -> list[Stretch]:
+def _stretches(draft: Draft, tariff: Tariff) -> list[Stretch]:
+    rules, prefixes, marks, match = draft.turn.rules, draft.prefixes, draft.marks, draft.past.match
     shared_end, survival = marks.shared, dict(marks.survival)
-    if past.match.kinship == Kinship.SIBLING and marks.head + past.match.kept < marks.lasting:
-        shared_end = marks.head + past.match.kept
+    if match.kinship == Kinship.SIBLING and marks.head + match.kept < marks.lasting:
+        shared_end = marks.head + match.kept
         survival.setdefault(shared_end, survival[marks.shared])
 
     stretches: dict[int, Stretch] = {}
     for position, chance in sorted(survival.items(), reverse=True):
-        end = markable_by(prompt, position, turn.rules)
-        if prefixes.tokens(end) < turn.rules.profile.min_tokens or end <= prefixes.warm_end:
+        end = markable_by(draft.layout.prompt, position, rules)
+        if prefixes.tokens(end) < rules.profile.min_tokens or end <= prefixes.warm_end:
             break
-        if turn.fixed_ttl:
-            gains = {ttl: chance - _LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in tariff.offers}
-        elif position <= shared_end:
-            gains = write_gains(tariff, replace(timing.use_outlook(memory, turn.now), survival=chance))
-            _favour_the_hour(gains, if_above=0)
-        else:
-            gains = write_gains(
-                tariff, replace(timing.conversation_outlook(memory, turn.now), survival=chance)
-            )
-            if prefixes.warm_end <= marks.head or not turn.in_tool_round:
-                _favour_the_hour(gains, if_above=_WORTH_OF_CHOICE)
-        stretches[end] = Stretch(end, gains)
+        stretches[end] = Stretch(end, _gains(draft, tariff, chance, is_shared=position <= shared_end))
     return list(reversed(stretches.values()))
+
+
+def _gains(draft: Draft, tariff: Tariff, survival: float, *, is_shared: bool) -> Gains:
+    turn = draft.turn
+    if turn.fixed_ttl:
+        return {ttl: survival - LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in tariff.offers}
+    outlook = (timing.use_outlook if is_shared else timing.conversation_outlook)(draft.memory, turn.now)
+    gains = write_gains(tariff, replace(outlook, survival=survival))
+    if is_shared:
+        _favour_the_hour(gains, if_above=0)
+    elif draft.prefixes.warm_end <= draft.marks.head or not turn.in_tool_round:
+        _favour_the_hour(gains, if_above=_WORTH_OF_CHOICE)
+    return gains
 
 
 def _favour_the_hour(gains: Gains, *, if_above: float) -> None:
