@@ -43,7 +43,7 @@ async def test_an_upstream_sees_virtual_times_lines_and_pings_in_order(warmline,
     )
     assert [at for _, at in stamps] == sorted(at for _, at in stamps)
     assert stamps[-1][0] is None
-    assert "5 requests" in output
+    assert "Requests: 5." in output
     assert "dated before an earlier line: 1" in errors
     assert b"The ferry is late today." in provider.received[1].raw
     assert [each.name for each in data.iterdir()] == ["gateway-bp2-daily.txt"]
