@@ -23,6 +23,9 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # One request makes hundreds, and hardly 
 def run(settings: Settings, role: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger().setLevel(logging.INFO)
+    # The format shows none of these, and each request logs a line.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # Its command line loads 3 MB.
     for chatty in ("alembic", "apscheduler", "httpx"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

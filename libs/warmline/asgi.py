@@ -1,6 +1,6 @@
 """The little of ASGI that Warmline needs, and the endpoints that every process has."""
 
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -13,10 +13,11 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 _TEXT = {"content-type": "text/plain"}
 
 
-def headers_of(scope: Message) -> dict[str, str]:
+def decoded(raw_headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """With lower-case names, and the values of a repeated header joined."""
     headers: dict[str, str] = {}
-    for raw_name, raw_value in scope["headers"]:
-        name, value = raw_name.decode(), raw_value.decode(errors="replace")
+    for raw_name, raw_value in raw_headers:
+        name, value = raw_name.decode().lower(), raw_value.decode(errors="replace")
         headers[name] = f"{headers[name]},{value}" if name in headers else value
     return headers
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 import msgspec
+import orjson
 
 from warmline.errors import InvalidRequest
 
@@ -20,6 +21,14 @@ def dumps(value: object) -> bytes:
         return _encoder.encode(value)
     except RecursionError:
         raise InvalidRequest("the JSON is nested too deeply") from None
+
+
+def dumps_prompt(fields: Json) -> bytes:
+    """Like `dumps`, in a quarter of the time for long text."""
+    try:
+        return orjson.dumps(fields, default=lambda number: orjson.Fragment(dumps(number)))
+    except orjson.JSONEncodeError:  # It stops at 64 bits and 255 levels.
+        return dumps(fields)
 
 
 def loads(data: bytes) -> Json:

@@ -1,10 +1,11 @@
 """What a model's tokens cost: genai-prices' bundled list, under the configured overrides."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from warmline.profiles import profile_for
 from warmline.settings.stats import PriceOverride
@@ -17,8 +18,7 @@ _QUARTER_HOUR = 900  # Some prices change with the date or the time of day.
 _TIER_STEP = 1000  # Long-context tiers start at whole thousands of tokens.
 
 
-@dataclass(frozen=True, slots=True)
-class Rates:
+class Rates(msgspec.Struct, frozen=True):
     """Dollars per million tokens."""
 
     input: float

@@ -2,14 +2,14 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 
-@dataclass(frozen=True, slots=True)
-class ModelProfile:
+
+class ModelProfile(msgspec.Struct, frozen=True):
     family: str = "other"
     min_tokens: int = 1024
     takes_markers: bool = False  # Caches only up to a `cache_control` marker.

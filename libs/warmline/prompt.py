@@ -6,7 +6,6 @@ copies whatever it touches.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from hashlib import sha256
 from itertools import takewhile
 from operator import attrgetter
@@ -14,9 +13,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
+from propcache.api import cached_property
 
 from warmline.errors import InvalidRequest
-from warmline.jsonio import Json, dumps, loads
+from warmline.jsonio import Json, dumps, dumps_prompt, loads
 from warmline.v1.common_pb2 import DIALECT_CHAT, TTL_1H, TTL_5M, TTL_UNSPECIFIED, Dialect, Ttl
 
 BYTES_PER_TOKEN = 4
@@ -109,12 +109,12 @@ class Prompt:
     def body(self) -> bytes:
         fields = self.fields | {"tools": self.tools} if self.tools else dict(self.fields)
         if self.dialect == DIALECT_CHAT:
-            return dumps(fields | {"messages": self.system + self.messages})
+            return dumps_prompt(fields | {"messages": self.system + self.messages})
         if self.system:
             fields["system"] = self.system[0]["content"]
         elif fields.get("system"):
             del fields["system"]
-        return dumps(fields | {"messages": self.messages})
+        return dumps_prompt(fields | {"messages": self.messages})
 
     @cached_property
     def tool_blocks(self) -> list[Block]:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, cast
@@ -13,6 +13,7 @@ import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
+from warmline.asgi import decoded
 from warmline.errors import TimedOut, Unavailable
 from warmline.settings import LOOPBACK_HOSTS, MAX_BODY_BYTES
 
@@ -23,37 +24,37 @@ _RESET_SECONDS = 0.1
 _MAX_REPLY_BYTES = 2 * MAX_BODY_BYTES
 
 _parsed_url = lru_cache(maxsize=256)(httpx.URL)
-_sockets_used: ContextVar[list[socket.socket]] = ContextVar("sockets_used")
+_sockets_used: ContextVar[list[int]] = ContextVar("sockets_used")
 
 
 class Reply:
-    """A response whose body has yet to be read. Read it, or close it."""
+    """A response whose body has yet to be read. Read it, enter it or close it."""
 
     def __init__(self, response: httpx.Response) -> None:
         self.status = response.status_code
-        self.headers = response.headers
+        self.headers = decoded(response.headers.raw)
         self._response = response
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._body: bytes | None = None
 
-    async def chunks(self) -> AsyncIterator[bytes]:
+    async def __aenter__(self) -> AsyncIterable[bytes]:
+        """The body's chunks. Leaving the block closes the reply."""
         is_encoded = "content-encoding" in self.headers  # Some hosts compress unasked.
-        try:
-            async for chunk in self._response.aiter_bytes() if is_encoded else self._stream:
-                yield chunk
-        except (httpx.RequestError, aiohttp.ClientError) as error:
+        return self._response.aiter_bytes() if is_encoded else self._stream
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        await self.close()
+        if isinstance(error, httpx.RequestError | aiohttp.ClientError):
             raise _failure(error) from error
 
     async def read(self) -> bytes:
         if self._body is None:
             body = bytearray()
-            try:
-                async for chunk in self.chunks():
+            async with self as chunks:
+                async for chunk in chunks:
                     body += chunk
                     if len(body) > _MAX_REPLY_BYTES:
                         raise Unavailable("the upstream's reply is larger than 64 MB")
-            finally:
-                await self.close()
             self._body = bytes(body)
         return self._body
 
@@ -80,9 +81,10 @@ class Provider:
             method,
             _parsed_url(url),
             headers=[(name.encode(), value.encode()) for name, value in headers.items()],
-            content=body,
+            stream=httpx.ByteStream(body),  # With `content`, httpx would work out headers that aiohttp sets.
             extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": timeout}},
         )
+        request.read()
         try:
             reply = Reply(await self._transport.handle_async_request(request))
         except (httpx.TransportError, aiohttp.ClientError) as error:
@@ -110,7 +112,7 @@ class Network(httpx.AsyncBaseTransport):
         for is_retry in (False, True):  # On a new connection: the pool's others may be just as stale.
             if (transport := self._transports.get((proxy, is_retry))) is None:
                 transport = self._transports[proxy, is_retry] = _Transport(proxy, pools=not is_retry)
-            used: list[socket.socket] = []
+            used: list[int] = []
             _sockets_used.set(used)
             started = time.monotonic()
             try:
@@ -123,7 +125,7 @@ class Network(httpx.AsyncBaseTransport):
                     raise
             finally:
                 for each in used:
-                    each.close()
+                    socket.close(each)
         raise AssertionError("the last attempt returns or raises")
 
     async def aclose(self) -> None:
@@ -148,7 +150,7 @@ class _Connector(aiohttp.TCPConnector):
         """Keeps a copy of the socket, because aiohttp closes its own before it reports a failure."""
         connection = await super().connect(*arguments, **options)
         if connection.transport and (original := connection.transport.get_extra_info("socket")):
-            _sockets_used.get().append(original.dup())
+            _sockets_used.get().append(socket.dup(original.fileno()))
         return connection
 
 
@@ -159,13 +161,14 @@ def _was_unsent(error: BaseException | None) -> bool:
     return error is not None
 
 
-async def _was_reset(connection: socket.socket) -> bool:
-    for wait in (0, _RESET_SECONDS):
-        await asyncio.sleep(wait)
-        try:
-            connection.getpeername()
-        except OSError:
-            return True
+async def _was_reset(descriptor: int) -> bool:
+    with socket.socket(fileno=socket.dup(descriptor)) as connection:
+        for wait in (0, _RESET_SECONDS):
+            await asyncio.sleep(wait)
+            try:
+                connection.getpeername()
+            except OSError:
+                return True
     return False
 
 

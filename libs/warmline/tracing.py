@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from warmline.asgi import App, Message, Receive, Send, headers_of
+from warmline.asgi import App, Message, Receive, Send, decoded
 from warmline.hosts import ENDPOINTS
 from warmline.rpc import TRACE_PARENT, method_name
 from warmline.runtime import Runtime
@@ -50,7 +50,7 @@ class Tracing:
             route = next((route for route in _ROUTES if path.endswith(route)), "/*")
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
             attributes = {"http.request.method": method, "http.route": route}
-            TRACE_PARENT.set(headers_of(scope).get("traceparent", ""))
+            TRACE_PARENT.set(decoded(scope["headers"]).get("traceparent", ""))
             with self._span(f"{method} {route}", SpanKind.SERVER, attributes) as span:
 
                 async def send_noting_status(message: Message) -> None:

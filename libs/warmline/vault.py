@@ -34,12 +34,14 @@ root_secrets = sa.Table(
 
 class Vault:
     def __init__(self, secret: bytes) -> None:
-        self._secret = secret
+        self._secret, self._keyed = secret, hmac.new(secret, digestmod="sha256")
         self._cipher = lru_cache(maxsize=4096)(lambda tenant: AESGCM(self.digest("encryption", tenant)))
 
     def digest(self, purpose: str, text: str) -> bytes:
         """A hash that nobody can compute, or guess the input of, without the master key."""
-        return hmac.digest(self._secret, f"{purpose}\n{text}".encode(errors="replace"), "sha256")
+        keyed = self._keyed.copy()  # Keying anew costs ten times as much.
+        keyed.update(f"{purpose}\n{text}".encode(errors="replace"))
+        return keyed.digest()
 
     def pin(self, tenant: str) -> str:
         """How upstreams know a tenant."""

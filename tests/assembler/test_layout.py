@@ -118,13 +118,12 @@ async def test_our_own_text_is_normalised_and_history_is_not(bench):
     assert "\ncaf\u00e9\nnext\n" in sent.tail
 
 
-async def test_numbers_and_unknown_fields_pass_unchanged(bench):
-    body = json.dumps(request(PERSONA, HISTORY, novel="X")).replace(
-        '"X"', "[1.10,123456789012345678901234567890]"
-    )
+@pytest.mark.parametrize("value", ["1.10", "[1.10,123456789012345678901234567890]", "[" * 300 + "]" * 300])
+async def test_numbers_and_unknown_fields_pass_unchanged(bench, value):
+    body = json.dumps(request(PERSONA, HISTORY, novel="X")).replace('"X"', value)
     layout = await bench.stub.Assemble(AssembleRequest(body=body.encode()))
 
-    assert b'"novel":[1.10,123456789012345678901234567890]' in layout.body
+    assert f'"novel":{value}'.encode() in layout.body
 
 
 async def test_without_rearranging_no_text_moves(start_bench):

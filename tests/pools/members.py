@@ -39,7 +39,7 @@ class Member:
     async def _app(self, scope, receive, send):
         if scope["method"] != "GET":
             return await self.provider(scope, receive, send)
-        self.checks.append((scope["path"], asgi.headers_of(scope)))
+        self.checks.append((scope["path"], asgi.decoded(scope["headers"])))
         return await asgi.respond(send, self.health, {}, self.metrics.encode())
 
 

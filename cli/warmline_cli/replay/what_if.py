@@ -1,7 +1,8 @@
 """Which runs answer "what would my traffic cost?", and their results as one document."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from warmline.jsonio import Json
 from warmline.prices import PriceList

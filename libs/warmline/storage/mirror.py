@@ -96,6 +96,11 @@ class Shelf(Generic[T]):
             EVICTED.labels(self._mirror.table.name).inc()
             self.delete(next(iter(self.held)))
 
+    def revise(self, key: str, value: T) -> None:
+        """A quicker `put`, for a held record whose anchors and expiry stay as they are."""
+        self.held[key].value = value
+        self._mirror.changed(self, key)
+
     def delete(self, key: str) -> None:
         self.drop(key)
         self._mirror.changed(self, key)

@@ -26,6 +26,7 @@ _SIDE_TASK = re.compile(
     r"|\b(chat|conversation)\b[^.\n]{0,60}\btitle\b|(对话|会话|聊天)[^。\n]{0,30}标题",
     re.IGNORECASE,
 )
+_SIDE_TASK_WORDS = ("task:", "chat_history", "title", "标题")  # Far quicker to rule out than the pattern.
 _SIDE_TASK_REACH = 400
 
 
@@ -51,4 +52,8 @@ def is_side_request(prompt: Prompt) -> bool:
     openings = (
         part.get("text") for message in (*prompt.system, *prompt.messages) for part in parts_of(message)[:1]
     )
-    return any(_SIDE_TASK.search(str(text)[:_SIDE_TASK_REACH]) for text in openings)
+    return any(_names_a_side_task(str(text)[:_SIDE_TASK_REACH].lower()) for text in openings)
+
+
+def _names_a_side_task(opening: str) -> bool:
+    return any(map(opening.__contains__, _SIDE_TASK_WORDS)) and _SIDE_TASK.search(opening) is not None

@@ -10,7 +10,8 @@ that saving is worth more than its price.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from warmline.v1.common_pb2 import Ttl
 from warmline_assembler.rhythm import EDGES, Gaps, chance_by
@@ -22,21 +23,18 @@ _MARGIN = 0.025  # The premium is certain and the saving an estimate, so breakin
 Gains = dict[Ttl.ValueType, float]
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+class Offer(msgspec.Struct, frozen=True):
     price: float
     lifetime: int
 
 
-@dataclass(frozen=True, slots=True)
-class Tariff:
+class Tariff(msgspec.Struct, frozen=True):
     read: float
     offers: Mapping[Ttl.ValueType, Offer]  # Longest first.
     may_ping: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Outlook:
+class Outlook(msgspec.Struct, frozen=True):
     """What is expected of some tokens."""
 
     next_gap: Gaps

@@ -1,6 +1,6 @@
 """A request that is laid out but not yet marked, and the positions in it that matter."""
 
-from dataclasses import dataclass
+import msgspec
 
 from warmline.notes import note_position
 from warmline_assembler import churn
@@ -12,8 +12,7 @@ from warmline_assembler.turn import Turn
 LIKELY = 0.5
 
 
-@dataclass(frozen=True, slots=True)
-class Landmarks:
+class Landmarks(msgspec.Struct, frozen=True):
     """Positions in a laid-out prompt."""
 
     bp1: int
@@ -23,8 +22,7 @@ class Landmarks:
     lasting: int  # The last that it probably will.
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     turn: Turn
     past: Past
     memory: Memory

@@ -5,10 +5,10 @@ and whatever is written on top of a five-minute hit lasts five minutes.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
 
+import msgspec
 from msgspec.structs import replace
 
 from warmline.prompt import Prompt
@@ -51,8 +51,7 @@ class Prefixes:
         return id_of_all(self.ids[:position], self.settings if position > self.head else self.model)
 
 
-@dataclass(frozen=True, slots=True)
-class Forecast:
+class Forecast(msgspec.Struct, frozen=True):
     hit: Entry | None  # Already renewed.
     written: list[Entry]
     usage: Usage

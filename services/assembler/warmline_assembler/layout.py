@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from warmline import thinking
@@ -30,8 +31,7 @@ from warmline_assembler.turn import Turn
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
 
 
-@dataclass(frozen=True, slots=True)
-class Injected:
+class Injected(msgspec.Struct, frozen=True):
     """The stored text that earlier turns of this conversation were sent with."""
 
     notes: Mapping[int, Sequence[Note]]  # By the reply that they led to.

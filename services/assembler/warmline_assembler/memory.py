@@ -1,7 +1,7 @@
 """Drafts of the records that one request concerns. Nothing changes until they are kept."""
 
-from copy import copy
-from dataclasses import dataclass
+import msgspec
+from msgspec.structs import replace as copy
 
 from warmline.storage.mirror import Shelf
 from warmline_assembler.recognition import (
@@ -20,14 +20,12 @@ _WHOLE_TENANT = "*"
 _RETENTION_SECONDS = 30 * 86_400
 
 
-@dataclass(frozen=True, slots=True)
-class Shelves:
+class Shelves(msgspec.Struct, frozen=True):
     conversations: Shelf[Conversation]
     habits: Shelf[Habits]
 
 
-@dataclass(frozen=True, slots=True)
-class Memory:
+class Memory(msgspec.Struct, frozen=True):
     conversation: Conversation
     habits: Habits
     tenant: Habits
@@ -38,9 +36,13 @@ class Memory:
         shelves.habits.put(self.habits.key, self.habits, until)
         shelves.habits.put(_WHOLE_TENANT, self.tenant, until)
 
+    def revise(self, shelves: Shelves) -> None:
+        """For what is learned between requests, which changes no anchor and nothing of the tenant's."""
+        shelves.conversations.revise(self.conversation.key, self.conversation)
+        shelves.habits.revise(self.habits.key, self.habits)
 
-@dataclass(frozen=True, slots=True)
-class Past:
+
+class Past(msgspec.Struct, frozen=True):
     """How a request follows from the one before it."""
 
     history: History
@@ -107,4 +109,4 @@ def _habits_of(turn: Turn, shelves: Shelves) -> Habits:
 
 
 def _tenant_habits(shelves: Shelves) -> Habits:
-    return copy(shelves.habits.get(_WHOLE_TENANT)) or Habits(_WHOLE_TENANT)
+    return copy(shelves.habits.get(_WHOLE_TENANT) or Habits(_WHOLE_TENANT))

@@ -6,8 +6,9 @@ stretch can outlive the one before it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import combinations_with_replacement
+
+import msgspec
 
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Ttl
 from warmline_assembler.costs import Gains, Tariff
@@ -17,14 +18,12 @@ from warmline_assembler.records import Entry
 Wish = tuple[int, Ttl.ValueType]
 
 
-@dataclass(frozen=True, slots=True)
-class Stretch:
+class Stretch(msgspec.Struct, frozen=True):
     end: int
     gains: Gains
 
 
-@dataclass(frozen=True, slots=True)
-class _Choice:
+class _Choice(msgspec.Struct, frozen=True):
     saving: float
     hit: Entry | None
     writes: list[Wish]

@@ -1,7 +1,6 @@
 """One request's whole plan: lay it out, learn from it, mark it, remember it. Only `memory` is changed."""
 
-from dataclasses import dataclass
-
+import msgspec
 from msgspec.structs import replace
 
 from warmline.prompt import fingerprint
@@ -19,8 +18,7 @@ from warmline_assembler.response import respond
 from warmline_assembler.turn import Turn
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True):
     response: AssembleResponse
     daily: str  # The BP2 text in the prefix, which later turns may have to repeat.
 

@@ -6,10 +6,11 @@ A wrong guess costs a miss at worst: nothing that is found here holds any text.
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from heapq import nlargest
 from typing import Any, TypeVar
+
+import msgspec
 
 from warmline.prompt import Prompt, parts_of
 from warmline.storage.mirror import Shelf
@@ -35,8 +36,7 @@ class Kinship(IntEnum):
     REPEAT = 4  # A reply is being regenerated.
 
 
-@dataclass(frozen=True, slots=True)
-class History:
+class History(msgspec.Struct, frozen=True):
     """A request's history, reduced to what recognition needs."""
 
     ids: "array[int]"
@@ -51,8 +51,7 @@ class History:
         return History(ids_of(blocks), next(replies, -1), client_id, id_of_all(ids_of(prompt.system_blocks)))
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(msgspec.Struct, frozen=True):
     kinship: Kinship = Kinship.NONE
     earlier: Conversation | None = None
     kept: int = 0  # The history blocks with which both requests start.

@@ -1,8 +1,9 @@
 """What one model on one host allows, and at what price."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
+
+import msgspec
 
 from warmline.prices import Rates
 from warmline.profiles import ModelProfile, profile_for
@@ -21,8 +22,7 @@ from warmline_assembler.costs import Offer, Tariff
 MarkerField = Literal["cache_control", "prompt_cache_breakpoint", ""]
 
 
-@dataclass(frozen=True, slots=True)
-class Rules:
+class Rules(msgspec.Struct, frozen=True):
     mode: Mode.ValueType
     profile: ModelProfile
     marker_field: MarkerField  # Empty where the provider caches by itself.

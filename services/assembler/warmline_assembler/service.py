@@ -86,7 +86,7 @@ class Assembler:
         shelves, now = await self._shelves(caller), self._runtime.clock.now()
         if memory := recall_by_key(shelves, receipt.conversation):
             feedback.learn(memory, receipt, request)
-            memory.keep(shelves, now)
+            memory.revise(shelves)
             response.token_ratio = memory.habits.token_ratio
             if request.HasField("usage"):
                 response.prefixes.extend(
@@ -102,7 +102,7 @@ class Assembler:
             memory, request.prefix, self._tariff(request.route, request.model), now, request.pinged_at
         )
         if request.pinged_at:
-            memory.keep(shelves, now)
+            memory.revise(shelves)
         return pb.ReviewPrefixResponse(prefix=prefix)
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:

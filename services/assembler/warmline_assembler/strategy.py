@@ -1,7 +1,8 @@
 """Turns what is known of a client into the markers of one request."""
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from warmline.prompt import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
@@ -21,6 +22,8 @@ _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing wel
 
 def added_markers(draft: Draft) -> Markers:
     turn, prompt, prefixes, marks = draft.turn, draft.layout.prompt, draft.prefixes, draft.marks
+    if prefixes.tokens(len(prefixes.ids)) < turn.rules.profile.min_tokens:
+        return {}
     own, slots = own_markers(prompt)
     if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):
         return {}

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+
+from propcache.api import cached_property
 
 from warmline.prompt import Prompt
 from warmline.thinking import in_tool_round, signatures_in

@@ -1,7 +1,7 @@
 """A cheaper model for a request that its own model has no room for, where one is configured."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from urllib.parse import quote
@@ -9,14 +9,14 @@ from urllib.parse import quote
 from warmline import jsonio
 from warmline.errors import WarmlineError
 from warmline_router.admission import OVERLOADED
-from warmline_router.messages import Request, Response
+from warmline_router.messages import Parts, Request, Response
 from warmline_router.metrics import FALLBACKS
 from warmline_router.turn import Turn
 
-Parts = AsyncGenerator[Response | bytes, None]
+Answer = Callable[[Request], Awaitable[Parts]]
 
 
-def around(turn: Turn, parts: Parts, models: Mapping[str, str], answer: Callable[[Request], Parts]) -> Parts:
+def around(turn: Turn, parts: Parts, models: Mapping[str, str], answer: Answer) -> Parts:
     """The second try is a request of its own, so its answer is never stored as the first model's."""
     if not models or turn.untouched or turn.request.is_fallback or turn.request.options.warm:
         return parts
@@ -25,7 +25,7 @@ def around(turn: Turn, parts: Parts, models: Mapping[str, str], answer: Callable
     return parts if model == asked else _or_else(turn, parts, model, answer)
 
 
-async def _or_else(turn: Turn, parts: Parts, model: str, answer: Callable[[Request], Parts]) -> Parts:
+async def _or_else(turn: Turn, parts: Parts, model: str, answer: Answer) -> Parts:
     async with aclosing(parts):
         first = await anext(parts)
         if turn.status not in OVERLOADED:
@@ -35,9 +35,10 @@ async def _or_else(turn: Turn, parts: Parts, model: str, answer: Callable[[Reque
             return
     document = turn.document | {"model": model}
     request = replace(turn.request, body=jsonio.dumps(document), document=document, is_fallback=True)
-    async with aclosing(answer(request)) as parts:
+    async with AsyncExitStack() as cleanup:
         second = None
         with suppress(WarmlineError):
+            parts = await cleanup.enter_async_context(aclosing(await answer(request)))
             second = await anext(parts)
         if not isinstance(second, Response) or second.status >= 300:
             yield first  # The error that the client can act on is the one about its own model.

@@ -3,14 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+
+import msgspec
 
 from warmline_router.turn import Turn
 
+_Prefix = tuple[str, str, int]  # With its tenant and upstream.
 
-@dataclass(frozen=True, slots=True)
-class _Writer:
+
+class _Writer(msgspec.Struct, frozen=True):
     answered: asyncio.Event
     worth_waiting_until: float  # An unstreamed call writes long before it answers.
 
@@ -18,15 +20,18 @@ class _Writer:
 class FanOut:
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._writers: dict[tuple[str, str, int], _Writer] = {}
+        self._writers: dict[_Prefix, _Writer] = {}
 
-    @asynccontextmanager
-    async def in_order(self, turn: Turn) -> AsyncIterator[None]:
+    def in_order(self, turn: Turn) -> AbstractAsyncContextManager[None]:
         """Leave the block once the upstream has begun to answer: from then on its writes can be read."""
         layout, where = turn.sent_layout, (turn.tenant, turn.target.host.name)
-        writes = [(*where, prefix) for prefix in layout.writes] if layout else []
-        needs = [(*where, layout.reads), *writes] if layout and self._writers else []
-        earlier = [self._writers[key] for key in needs if key in self._writers]
+        if layout is None or not (layout.writes or layout.reads):
+            return nullcontext()
+        return self._in_order((*where, layout.reads), [(*where, prefix) for prefix in layout.writes])
+
+    @asynccontextmanager
+    async def _in_order(self, read: _Prefix, writes: list[_Prefix]) -> AsyncIterator[None]:
+        earlier = [self._writers[key] for key in (read, *writes) if key in self._writers]
         mine = [key for key in dict.fromkeys(writes) if key not in self._writers]
         me = _Writer(asyncio.Event(), time.monotonic() + self._patience)
         self._writers.update(dict.fromkeys(mine, me))

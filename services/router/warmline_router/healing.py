@@ -1,7 +1,9 @@
 """What to try next when an upstream refuses a request. Every path ends at the client's own request."""
 
 import re
-from dataclasses import dataclass, replace
+
+import msgspec
+from msgspec.structs import replace
 
 from warmline.summary_policy import TOO_LONG
 from warmline.v1.assembler_pb2 import (
@@ -27,8 +29,7 @@ _OUR_FIELDS = re.compile(rb"cache_control|prompt_cache_|stream_options|metadata\
 _ERROR_BYTES = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(msgspec.Struct, frozen=True):
     max_ttl: Ttl.ValueType = TTL_1H
     unbind: Unbind.ValueType = UNBIND_UNSPECIFIED
     own: bool = False  # The client's own request, translated if need be.

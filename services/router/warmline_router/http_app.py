@@ -4,7 +4,7 @@ import asyncio
 import base64
 import logging
 import re
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import Awaitable
 from contextlib import aclosing, suppress
 from urllib.parse import parse_qsl, quote
 
@@ -18,7 +18,7 @@ from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, Dialect
 from warmline.v1.stats_pb2 import GetPageRequest
 from warmline_router import browsers
 from warmline_router.bodies import read_body
-from warmline_router.messages import Request, Response, options_from
+from warmline_router.messages import Parts, Request, Response, options_from
 from warmline_router.service import Router
 from warmline_router.side_calls import SideCalls
 
@@ -33,8 +33,6 @@ _VERSION = re.compile(
 )  # Clients add /v1 to a base that may already end in it.
 _CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
 
-_Parts = AsyncGenerator[Response | bytes, None]
-
 
 class HttpApp:
     def __init__(self, router: Router, probes: Probes | None = None) -> None:
@@ -47,7 +45,7 @@ class HttpApp:
         path = _VERSION.sub("", scope["path"], count=1).rstrip("/")
         if path in ("/healthz", "/readyz"):
             return await self._probes(scope, receive, send)
-        headers = asgi.headers_of(scope)
+        headers = asgi.decoded(scope["headers"])
         dialect = _DIALECTS.get(path) or (
             DIALECT_MESSAGES if "anthropic-version" in headers else DIALECT_CHAT
         )
@@ -86,7 +84,7 @@ class HttpApp:
         elif method == "POST" and path in _DIALECTS:
             if self._recorder:
                 self._recorder.add(f"/v1{path}", headers, body)
-            await client.relay(self._router.pipeline.answer(request))
+            await client.relay(await self._router.pipeline.answer(request))
         elif method == "GET" and path == "/models":
             await client.relay(_only(self._side_calls.models(request)))
         elif _may_be_the_providers(path, scope):
@@ -137,7 +135,7 @@ class _Client:
         else:
             await asgi.respond(self.send_message, response.status, headers, response.body)
 
-    async def relay(self, parts: _Parts) -> None:
+    async def relay(self, parts: Parts) -> None:
         """Sends each part as it comes. If the client leaves, whatever `parts` is waiting for is cancelled."""
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as patience, aclosing(parts):
@@ -147,7 +145,7 @@ class _Client:
                 finally:
                     departure.cancel()
 
-    async def _send_all(self, parts: _Parts) -> None:
+    async def _send_all(self, parts: Parts) -> None:
         send = self.send_message
         async for part in parts:
             if isinstance(part, bytes):
@@ -168,7 +166,7 @@ def _may_be_the_providers(path: str, scope: Message) -> bool:
     return looks_like_an_api and path not in _DIALECTS and path not in _PAGES and ".." not in path
 
 
-async def _only(response: Awaitable[Response]) -> _Parts:
+async def _only(response: Awaitable[Response]) -> Parts:
     yield await response
 
 

@@ -1,6 +1,6 @@
 """What goes into the pipeline and what comes out, whether the client speaks HTTP or gRPC."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 
 from warmline.auth import Caller
@@ -33,6 +33,10 @@ class Response:
     headers: dict[str, str]
     body: bytes | None  # None: the body follows, in chunks.
     usage: Usage | None = None  # Of a stream: set once it has ended.
+
+
+# A `Response`, then its chunks if it is a stream. Closing this cancels the call.
+Parts = AsyncGenerator[Response | bytes, None]
 
 
 def options_from(headers: Mapping[str, str]) -> Options:

@@ -42,8 +42,7 @@ def upstream_call(turn: Turn) -> tuple[bytes, dict[str, str]]:
     """The body and the headers to send at the turn's current step."""
     sending = headers.for_upstream(turn.request, turn.headers, turn.target.host, turn.route.dialect)
     if layout := turn.sent_layout:
-        sending.update(layout.headers)
-        return layout.body, sending
+        return layout.body, sending | dict(layout.headers)
     is_own = turn.untouched or turn.step.own
     if (prompt := turn.own if is_own else turn.prompt) is None:
         fields = turn.document if is_own else prepared(turn.document, turn.target)

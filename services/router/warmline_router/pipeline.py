@@ -7,8 +7,6 @@ read ─▶ BP2 and BP3 ─▶ stored answer? ─▶ lay out ─▶ send ─▶ 
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from warmline import dialects
 from warmline.errors import Unavailable
@@ -21,7 +19,7 @@ from warmline_router.admission import Admission
 from warmline_router.erasures import Erasures
 from warmline_router.fan_out import FanOut
 from warmline_router.host_health import HostHealth
-from warmline_router.messages import Request, Response
+from warmline_router.messages import Parts, Request, Response
 from warmline_router.metrics import HEALED, REQUESTS
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
@@ -47,20 +45,16 @@ class Pipeline:
         self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
         self.erasures = Erasures(runtime, self._let_go)
 
-    async def answer(self, request: Request) -> AsyncGenerator[Response | bytes, None]:
-        """Yields a `Response`, then its chunks if it is a stream. Closing this cancels the call."""
+    async def answer(self, request: Request) -> Parts:
         turn = await self.begin(request)
         usual = self._stored.around(turn, self._fetch(turn))
-        models = self._settings.router.fallback_models
-        async with aclosing(fallback.around(turn, usual, models, self.answer)) as parts:
-            async for part in parts:
-                yield part
+        return fallback.around(turn, usual, self._settings.router.fallback_models, self.answer)
 
     def _let_go(self, tenant: str, session: str) -> int:
         self.summaries.forget(tenant, session)
         return self.upkeep.forget(tenant, session)
 
-    async def _fetch(self, turn: Turn) -> AsyncGenerator[Response | bytes, None]:
+    async def _fetch(self, turn: Turn) -> Parts:
         request = turn.request
         try:
             reply = await self._send_until_accepted(turn)
@@ -72,20 +66,19 @@ class Pipeline:
             )
             turn.outcome = outcome = reader.outcome
             try:
-                yield (response := outgoing.response(turn, reply, None))
-                async for chunk in reply.chunks():
-                    if not turn.first_byte_seconds:
-                        turn.first_byte_seconds = time.monotonic() - turn.arrived
-                    chunk = reader.feed(chunk)
-                    if outcome.complete:
-                        await self._before_last_bytes(turn)
-                    if chunk:
-                        yield chunk
+                async with reply as chunks:
+                    yield (response := outgoing.response(turn, reply, None))
+                    async for chunk in chunks:
+                        if not turn.first_byte_seconds:
+                            turn.first_byte_seconds = time.monotonic() - turn.arrived
+                        chunk = reader.feed(chunk)
+                        if outcome.complete:
+                            await self._before_last_bytes(turn)
+                        if chunk:
+                            yield chunk
                 ending = reader.finish()
             except Unavailable as error:  # Too late to retry, or to change the status.
                 ending = b"" if outcome.complete else dialects.error_event(request.dialect, str(error))
-            finally:
-                await reply.close()
             response.usage = outcome.usage
             await self._before_last_bytes(turn)
             if ending:

@@ -32,7 +32,7 @@ class Router:
     async def complete(self, call: rpc.CompleteRequest, caller: Caller) -> rpc.CompleteResponse:
         request = self._request(call, caller, stream=False)
         with self.pipeline.admission.admitted(caller.tenant, request.headers):
-            response, *chunks = [part async for part in self.pipeline.answer(request)]
+            response, *chunks = [part async for part in await self.pipeline.answer(request)]
         assert isinstance(response, Response)
         body = response.body or b"".join(chunk for chunk in chunks if isinstance(chunk, bytes))
         return rpc.CompleteResponse(
@@ -49,7 +49,7 @@ class Router:
     ) -> AsyncGenerator[rpc.StreamResponse, None]:
         request = self._request(call, caller, stream=True)
         with self.pipeline.admission.admitted(caller.tenant, request.headers):
-            async with aclosing(self.pipeline.answer(request)) as parts:
+            async with aclosing(await self.pipeline.answer(request)) as parts:
                 async for part in parts:
                     if isinstance(part, bytes):
                         yield rpc.StreamResponse(data=part)

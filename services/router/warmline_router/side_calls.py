@@ -1,9 +1,9 @@
 """Provider endpoints that generate no cached turn: counting tokens, listing models, and the rest."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from warmline import dialects, jsonio
 from warmline.errors import InvalidRequest, NotFound, Unavailable
@@ -14,7 +14,7 @@ from warmline.runtime import Runtime
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline_router import headers, outgoing
 from warmline_router.healing import REFUSALS
-from warmline_router.messages import Request, Response
+from warmline_router.messages import Parts, Request, Response
 from warmline_router.pipeline import Pipeline
 from warmline_router.placement import home
 
@@ -60,9 +60,7 @@ class SideCalls:
         merged = {"object": "list", "data": list(models.values()), "has_more": False}
         return Response(200, {"content-type": "application/json"}, jsonio.dumps(merged))
 
-    async def forward(
-        self, request: Request, method: str, path: str
-    ) -> AsyncGenerator[Response | bytes, None]:
+    async def forward(self, request: Request, method: str, path: str) -> Parts:
         """Any other endpoint, unread."""
         model = path.removeprefix("/models/") if path.startswith("/models/") else _model_in(request.body)
         pool = self._hosts.pool(model[:512], request.dialect, request.caller.provider_key)
@@ -71,12 +69,10 @@ class SideCalls:
         if not is_open and (self._is_shared or headers.uses_configured_key(request, host)):
             raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
         reply = await self._send(request, host, method, path)
-        try:
+        async with reply as chunks:
             yield Response(reply.status, headers.for_client(reply.headers), None)
-            async for chunk in reply.chunks():
+            async for chunk in chunks:
                 yield chunk
-        finally:
-            await reply.close()
 
     async def _list(self, request: Request, host: Host) -> Response:
         try:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from google.protobuf.message import Message
@@ -20,14 +19,13 @@ from warmline.v1 import answers_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_CHAT, Usage
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
 from warmline_router.accounting import is_cached_without_us
-from warmline_router.messages import Response
+from warmline_router.messages import Parts, Response
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peer
 from warmline_router.turn import Turn
 
 log = logging.getLogger("warmline.requests")
 
-Parts = AsyncGenerator[Response | bytes, None]
 
 _HEADER = "x-warmline-cache"
 _PROVIDER_HEADERS = ("anthropic-", "openai-")

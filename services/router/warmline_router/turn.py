@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, field
 
 from warmline import jsonio
@@ -62,7 +61,7 @@ class Turn:
         self._gist, self._reading = self.gist, None
         if self.layout:  # A message frees its memory only as a whole.
             self.layout.ClearField("body")
-            self.layout = copy(self.layout)
+            self.layout = AssembleResponse.FromString(self.layout.SerializeToString())
 
     @property
     def reading(self) -> Reading:

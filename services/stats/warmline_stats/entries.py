@@ -14,6 +14,7 @@ _LONGEST_NAME = 128
 _LONGEST_DETAIL = 500
 _LONGEST_LIST = 32
 _LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough to add up.
+_AMOUNTS = ("missed_tokens", "tokens_saved_by_summary", "first_token_seconds", "client_marked_share")
 _LAYERS = frozenset(Layer.values())
 
 
@@ -45,7 +46,7 @@ def entry_of(sent: UsageRecord, tenant: str, now: float, prices: PriceList) -> E
     record.session = session = as_name(sent.session)
     record.detail = sent.detail[:_LONGEST_DETAIL]
     record.started_at = started_at = sent.started_at or now
-    missed_layers = sum(1 << layer for layer in STORED_LAYERS if layer in sent.missed_layers)
+    missed_layers = sum({1 << layer for layer in sent.missed_layers if layer in STORED_LAYERS})
     return Entry(
         request_id,
         int(started_at * 1000),
@@ -78,18 +79,15 @@ def _check(record: UsageRecord) -> None:
         raise InvalidRequest("layer is not a known layer")
     if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
         raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
-    amounts = [
-        *(
-            (field.name, value)
-            for usage in (record.usage, record.would_be)
-            for field, value in usage.ListFields()
-        ),
-        ("blocks.tokens", min((block.tokens for block in record.blocks), default=0)),
-        ("missed_tokens", record.missed_tokens),
-        ("tokens_saved_by_summary", record.tokens_saved_by_summary),
-        ("first_token_seconds", record.first_token_seconds),
-        ("client_marked_share", record.client_marked_share),
-    ]
-    for name, value in amounts:
+    for field, value in (*record.usage.ListFields(), *record.would_be.ListFields()):
         if not 0 <= value <= _LARGEST:
-            raise InvalidRequest(f"{name} must be between 0 and {_LARGEST:.0e}")
+            raise _out_of_range(field.name)
+    for name in _AMOUNTS:
+        if not 0 <= getattr(record, name) <= _LARGEST:
+            raise _out_of_range(name)
+    if not all(0 <= block.tokens <= _LARGEST for block in record.blocks):
+        raise _out_of_range("blocks.tokens")
+
+
+def _out_of_range(name: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} must be between 0 and {_LARGEST:.0e}")

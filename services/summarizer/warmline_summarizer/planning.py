@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
+
+import msgspec
+from propcache.api import cached_property
 
 from warmline.prices import Rates
 from warmline.prompt import Block, Prompt, tokens_in
@@ -13,8 +15,7 @@ from warmline.summary_binding import History, exchanges_of
 _RECENT_EXCHANGES = 2
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(msgspec.Struct, frozen=True):
     """In the provider's tokens."""
 
     window: int
