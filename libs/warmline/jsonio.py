@@ -23,12 +23,12 @@ def dumps(value: object) -> bytes:
         raise InvalidRequest("the JSON is nested too deeply") from None
 
 
-def dumps_prompt(fields: Json) -> bytes:
+def dumps_long(value: object) -> bytes:
     """Like `dumps`, in a quarter of the time for long text."""
     try:
-        return orjson.dumps(fields, default=lambda number: orjson.Fragment(dumps(number)))
+        return orjson.dumps(value, default=lambda number: orjson.Fragment(dumps(number)))
     except orjson.JSONEncodeError:  # It stops at 64 bits and 255 levels.
-        return dumps(fields)
+        return dumps(value)
 
 
 def loads(data: bytes) -> Json:

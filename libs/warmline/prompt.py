@@ -16,7 +16,7 @@ import msgspec
 from propcache.api import cached_property
 
 from warmline.errors import InvalidRequest
-from warmline.jsonio import Json, dumps, dumps_prompt, loads
+from warmline.jsonio import Json, dumps_long, loads
 from warmline.v1.common_pb2 import DIALECT_CHAT, TTL_1H, TTL_5M, TTL_UNSPECIFIED, Dialect, Ttl
 
 BYTES_PER_TOKEN = 4
@@ -109,12 +109,12 @@ class Prompt:
     def body(self) -> bytes:
         fields = self.fields | {"tools": self.tools} if self.tools else dict(self.fields)
         if self.dialect == DIALECT_CHAT:
-            return dumps_prompt(fields | {"messages": self.system + self.messages})
+            return dumps_long(fields | {"messages": self.system + self.messages})
         if self.system:
             fields["system"] = self.system[0]["content"]
         elif fields.get("system"):
             del fields["system"]
-        return dumps_prompt(fields | {"messages": self.messages})
+        return dumps_long(fields | {"messages": self.messages})
 
     @cached_property
     def tool_blocks(self) -> list[Block]:
@@ -241,9 +241,9 @@ def _text_block(
 def _opaque_block(
     index: int, position: int, role: str, kind: str, part: Json, marker: Ttl.ValueType
 ) -> Block:
-    data = dumps([role, part])
+    data = dumps_long([role, part])
     if kind == "tool_result":
-        tokens = 10 + sum(_tokens_of(each, len(dumps(each))) for each in part["content"])
+        tokens = 10 + sum(_tokens_of(each, len(dumps_long(each))) for each in part["content"])
     else:
         tokens = _tokens_of(part, len(data))
     return Block(index, position, role, kind, sha256(data).digest(), tokens + _BLOCK_OVERHEAD_TOKENS, marker)
