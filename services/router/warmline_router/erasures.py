@@ -1,16 +1,16 @@
-"""Tells every router, through SQL, that a tenant or a session is being erased."""
+"""Has every router let go of a tenant, a session or a summary that is being erased."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import msgspec
 import sqlalchemy as sa
 
 from warmline.bounds import CountedCache
 from warmline.runtime import Runtime
-from warmline.storage.database import DatabaseDown, metadata
+from warmline.storage.database import DatabaseDown
+from warmline.storage.notices import Notice, erasure_notices, post
 from warmline_router.turn import Turn
 
 _LISTEN_SECONDS = 1.0
@@ -18,34 +18,29 @@ _SETTLE_SECONDS = 2.5  # For other processes to hear of it, and to save what the
 _NOTICE_SECONDS = 600
 _LONGEST_TURN_SECONDS = 7200
 
-erasure_notices = sa.Table(
-    "erasure_notices",
-    metadata,
-    sa.Column("sealed", sa.LargeBinary, primary_key=True),
-    sa.Column("posted_at", sa.Double, nullable=False, index=True),
-)
-
 
 class Erasures:
-    def __init__(self, runtime: Runtime, let_go: Callable[[str, str], int]) -> None:
-        """`let_go` drops what this process holds of a tenant and session, and counts it."""
-        self._database, self._vault, self._let_go = runtime.database, runtime.vault, let_go
+    def __init__(
+        self, runtime: Runtime, let_go: Callable[[str, str], int], withdraw: Callable[[Iterable[str]], None]
+    ) -> None:
+        """`let_go` drops what is held here of a tenant and session, and counts it; `withdraw`, summaries."""
+        self._runtime, self._database = runtime, runtime.database
+        self._let_go, self._withdraw = let_go, withdraw
         self._started_at = time.time()
         self._heard: set[bytes] = set()
         self._erased_at = CountedCache[tuple[str, str], float](
             "recent_erasures", 10_000, _LONGEST_TURN_SECONDS
         )
-        runtime.every(_LISTEN_SECONDS, self._listen)
+        runtime.every(_LISTEN_SECONDS, self.listen)
         runtime.sweep_every(_NOTICE_SECONDS, self._sweep)
 
     async def begin(self, tenant: str, session: str, *, among_others: bool) -> int:
         """Once this returns, no router stores any more of them, so what is in SQL can go."""
         dropped = self._apply(tenant, session)
         if among_others:
-            sealed = self._vault.seal("erasure", msgspec.msgpack.encode((tenant, session)))
+            sealed = Notice(tenant, session).seal(self._runtime)
             self._heard.add(sealed)
-            post = erasure_notices.insert().values(sealed=sealed, posted_at=time.time())
-            await self._database.run(lambda connection: connection.execute(post))
+            await post(self._runtime, sealed)
             await asyncio.sleep(_SETTLE_SECONDS)
         return dropped
 
@@ -59,17 +54,20 @@ class Erasures:
         keys = ((turn.tenant, ""), (turn.tenant, turn.session))
         return any(key in self._erased_at and self._erased_at[key] >= turn.arrived for key in keys)
 
-    def _apply(self, tenant: str, session: str) -> int:
-        self._erased_at[tenant, session] = time.monotonic()
-        return self._let_go(tenant, session)
-
-    async def _listen(self) -> None:
+    async def listen(self) -> None:
         recent = sa.select(erasure_notices.c.sealed).where(erasure_notices.c.posted_at > self._started_at)
         with suppress(DatabaseDown):
             notices = await self._database.run(lambda connection: set(connection.scalars(recent)))
             for sealed in notices - self._heard:
                 self._heard.add(sealed)
-                self._apply(*msgspec.msgpack.decode(self._vault.open("erasure", sealed)))
+                if (notice := Notice.open(self._runtime, sealed)).summaries:
+                    self._withdraw(notice.summaries)
+                else:
+                    self._apply(notice.tenant, notice.session)
+
+    def _apply(self, tenant: str, session: str) -> int:
+        self._erased_at[tenant, session] = time.monotonic()
+        return self._let_go(tenant, session)
 
     async def _sweep(self) -> None:
         old = erasure_notices.delete().where(erasure_notices.c.posted_at < time.time() - _NOTICE_SECONDS)

@@ -43,7 +43,7 @@ class Pipeline:
         self._stored = StoredAnswers(runtime, peers.answers, self.outbox)
         self.upkeep = Upkeep(runtime, peers, self.outbox, self.admission)
         self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
-        self.erasures = Erasures(runtime, self._let_go)
+        self.erasures = Erasures(runtime, self._let_go, self.summaries.withdraw)
 
     async def answer(self, request: Request) -> Parts:
         turn = await self.begin(request)

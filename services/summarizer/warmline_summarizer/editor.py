@@ -1,6 +1,7 @@
 """What users can do with their summaries: read, correct, undo and delete them."""
 
 import secrets
+from contextlib import suppress
 
 import msgspec
 
@@ -8,6 +9,7 @@ from warmline.auth import Caller
 from warmline.errors import InvalidRequest, NotFound, TooLarge
 from warmline.notes import normalised
 from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
 from warmline_summarizer.store import DAY, Pause, Store, Summary, newest_first, of_session
@@ -46,6 +48,8 @@ class Editor:
             newest, id=secrets.token_hex(8), text=text, corrected=True, created_at=self._clock.now()
         )
         stored = await self._store.add(caller.tenant, correction, newest)
+        with suppress(DatabaseDown):  # It serves from memory, and routers see it on the next turn.
+            await self._store.withdraw([newest.id, *newest.earlier])
         return pb.CorrectSummaryResponse(summary=_described(stored))
 
     async def undo_summary(self, request: pb.UndoSummaryRequest, caller: Caller) -> pb.UndoSummaryResponse:

@@ -1,7 +1,7 @@
 """Summaries at rest: encrypted in SQL, read from memory, and found by the content of a history."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from warmline.errors import NotFound
 from warmline.runtime import Runtime
+from warmline.storage import notices
 from warmline.storage.database import DatabaseDown
 from warmline.storage.mirror import Mirror, Shelf, mirror_table
 from warmline.summary_binding import Binding, History
@@ -92,7 +93,13 @@ class Store:
 
     async def erase(self, tenant: str, ids: set[str] | None = None) -> int:
         """These summaries or, without `ids`, all of the tenant's."""
+        await self.withdraw((await self.shelf(tenant)).held if ids is None else ids)
         return await self._summaries.erase(tenant, lambda summary: ids is None or summary.id in ids)
+
+    async def withdraw(self, ids: Iterable[str]) -> None:
+        """Routers keep copies, to serve while the summarizer is down."""
+        if summaries := frozenset(ids):
+            await notices.post(self._runtime, notices.Notice(summaries=summaries).seal(self._runtime))
 
     async def erase_pause(self, tenant: str, session: str) -> None:
         await self._pauses.erase(tenant, lambda pause: session in ("", pause.session))
