@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
@@ -143,6 +144,60 @@ async def test_the_rpc_erases_a_session_and_then_a_tenant_and_nothing_else(start
     await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
     assert (await rows_of(gateway)).keys() <= {"daily_spending"}
     assert await rows_of(gateway, "sk-bystander") == theirs
+
+
+async def test_the_rpc_erases_from_services_in_other_processes(start_processes, start_runtime):
+    pool = [{"name": name, "self_hosted": True} for name in "ab"]
+    gateway = await start_processes(split=True, upstreams=pool, summaries={"threshold_tokens": 8000})
+    gateway.runtime = await start_runtime()  # Only to look into the database.
+
+    async def has_stored_everything():
+        return (await rows_of(gateway)).keys() >= STORES
+
+    await ask(gateway, LONG_CHAT)
+    await ask(gateway, [user(f"What is {PROMPT}?")], headers=FAQ)
+    await think(gateway, [user(PROMPT)])
+    await eventually(has_stored_everything)
+
+    await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
+    # A service that stops saves whatever it still holds.
+    await asyncio.gather(*(process.stop() for process in gateway.processes.values()))
+    assert await rows_of(gateway) == {}
+
+
+async def test_usage_that_is_on_its_way_to_stats_is_erased_too(start, monkeypatch):
+    monkeypatch.setattr("warmline_router.outbox._PATIENCE_SECONDS", 60)
+    gateway, reached, erased, recorded = await start(), asyncio.Event(), asyncio.Event(), asyncio.Event()
+    stats, record_usage = gateway.services["stats"], gateway.services["stats"].record_usage
+
+    async def slowly(request, caller):
+        reached.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(erased.wait(), 0.3)
+        response = await record_usage(request, caller)
+        recorded.set()
+        return response
+
+    stats.record_usage = slowly
+    await ask(gateway, [user(PROMPT)])
+    await reached.wait()
+    await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
+    erased.set()
+    await recorded.wait()
+    assert await rows_of(gateway) == {}
+
+
+@pytest.mark.parametrize("session", ["", SESSION])
+async def test_an_answer_that_arrives_after_an_erasure_is_not_stored(start, session):
+    gateway = await start()
+    gateway.provider.script(stall := Stall())
+    asking = asyncio.create_task(ask(gateway, [user(PROMPT)], headers=FAQ))
+    await eventually(stall.reached.is_set)
+    await gateway.router.Forget(ForgetRequest(session=session), metadata=METADATA)
+    stall.release()
+    await asking
+    await save(gateway)
+    assert (await rows_of(gateway)).keys() <= {"habits"}
 
 
 @pytest.mark.usefixtures("embedder")

@@ -54,13 +54,14 @@ async def test_there_are_no_pings_unless_they_are_on_with_money_and_room(start_g
     assert not pings(gateway)
 
 
-async def test_the_daily_budget_survives_a_restart(start_gateway):
+async def test_the_daily_budget_survives_an_erasure_and_a_restart(start_gateway):
     clock, counts = VirtualClock(START - START % DAY), []
     for first in (1, 7):
         gateway = await warm_gateway(start_gateway, clock, router={"daily_budget_usd": 0.015})
         await chat(gateway, range(first, first + 6), gap=480)
         await gateway.runtime.advance_to(clock.now() + 600)
         counts.append(len(pings(gateway)))
+        await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
     assert counts == [2, 0]
 
 

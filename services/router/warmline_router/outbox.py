@@ -35,7 +35,7 @@ class Outbox:
         self._spool = _Spool(
             runtime.settings.data_dir / "usage-spool", runtime.settings.router.spool_megabytes
         )
-        self._resending = asyncio.Lock()
+        self._sending, self._resending = asyncio.Lock(), asyncio.Lock()
         runtime.every(_RETRY_SECONDS, self._resend, also_at_close=True)  # The folder may go with the pod.
         runtime.every(_BATCH_SECONDS, self._send_pending, also_at_close=True)
 
@@ -51,8 +51,11 @@ class Outbox:
         return await self._resend()
 
     async def _send_pending(self) -> None:
-        if not self._pending:
-            return
+        async with self._sending:  # So that `flush` also waits for a batch that is on its way.
+            if self._pending:
+                await self._send_or_spool()
+
+    async def _send_or_spool(self) -> None:
         batch, self._pending = RecordUsageRequest(records=self._pending), []
         sending, is_spooled = asyncio.create_task(self._send(batch)), False
         try:
