@@ -127,6 +127,36 @@ async def test_a_client_that_leaves_cancels_the_upstream_call(start_gateway, str
     await eventually(lambda: gateway.provider.received[-1].disconnected)
 
 
+@pytest.mark.parametrize(("service", "method"), [("summarizer", "get_context"), ("assembler", "assemble")])
+async def test_nothing_is_sent_for_a_client_that_left_while_a_service_was_slow(
+    start_gateway, service, method
+):
+    gateway, reached, abandoned = await start_gateway(), asyncio.Event(), asyncio.Event()
+
+    async def stall(request, caller):
+        reached.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            abandoned.set()
+
+    setattr(gateway.services[service], method, stall)
+    asking = asyncio.create_task(gateway.post(messages_body()))
+    await reached.wait()
+    asking.cancel()
+    await asyncio.wait_for(abandoned.wait(), 10)  # Well before the service's own deadline.
+    await gateway.settle()
+    assert not gateway.provider.received
+
+
+async def test_a_client_that_leaves_cancels_the_fallback_call_too(start_gateway):
+    gateway = await start_gateway(router={"fallback_models": {"*": "claude-haiku-4-5"}})
+    gateway.provider.script(Fail(529), Stall(after_chunks=1))
+    async with gateway.http.stream("POST", "/v1/messages", json=messages_body(stream=True)) as response:
+        assert response.headers["x-warmline-fallback"] == "claude-haiku-4-5"
+    await eventually(lambda: gateway.provider.received[-1].disconnected)
+
+
 @pytest.mark.parametrize("fault", [Drop(after_chunks=3), StreamError(after_chunks=3), Stall(after_chunks=3)])
 async def test_a_stream_that_breaks_ends_in_an_error_event_and_is_not_retried(start_gateway, fault):
     gateway = await start_gateway(router={"upstream_timeout_seconds": 1})

@@ -5,7 +5,7 @@ import base64
 import logging
 import re
 from collections.abc import Awaitable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from urllib.parse import parse_qsl, quote
 
 from warmline import asgi, dialects
@@ -80,13 +80,13 @@ class HttpApp:
         query = scope["query_string"].decode("latin-1")
         request = Request(caller, dialect, headers, body, options_from(headers), query)
         if method == "POST" and path == "/messages/count_tokens":
-            await client.relay(_only(self._side_calls.count_tokens(request)))
+            await client.relay(self._side_calls.count_tokens(request))
         elif method == "POST" and path in _DIALECTS:
             if self._recorder:
                 self._recorder.add(f"/v1{path}", headers, body)
-            await client.relay(await self._router.pipeline.answer(request))
+            await client.relay(self._router.pipeline.answer(request))
         elif method == "GET" and path == "/models":
-            await client.relay(_only(self._side_calls.models(request)))
+            await client.relay(self._side_calls.models(request))
         elif _may_be_the_providers(path, scope):
             await client.relay(self._side_calls.forward(request, method, quote(path, safe="/:@")))
         else:
@@ -135,15 +135,20 @@ class _Client:
         else:
             await asgi.respond(self.send_message, response.status, headers, response.body)
 
-    async def relay(self, parts: Parts) -> None:
-        """Sends each part as it comes. If the client leaves, whatever `parts` is waiting for is cancelled."""
+    async def relay(self, answering: Awaitable[Response | Parts]) -> None:
+        """Sends each part as it comes. If the client leaves, whatever the answer waits for is cancelled."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(None) as patience, aclosing(parts):
-                departure = asyncio.ensure_future(self._expire_on_departure(patience))
+            async with asyncio.timeout(None) as patience:
+                departure, parts = asyncio.ensure_future(self._expire_on_departure(patience)), None
                 try:
-                    await self._send_all(parts)
+                    if isinstance(answer := await answering, Response):
+                        await self.send(answer)
+                    else:
+                        await self._send_all(parts := answer)
                 finally:
-                    departure.cancel()
+                    departure.cancel()  # First: a response that has been sent looks like a departure.
+                    if parts:
+                        await parts.aclose()
 
     async def _send_all(self, parts: Parts) -> None:
         send = self.send_message
@@ -164,10 +169,6 @@ class _Client:
 def _may_be_the_providers(path: str, scope: Message) -> bool:
     looks_like_an_api = "/v1/" in scope["path"] or scope["method"] == "POST" or path.startswith("/models/")
     return looks_like_an_api and path not in _DIALECTS and path not in _PAGES and ".." not in path
-
-
-async def _only(response: Awaitable[Response]) -> Parts:
-    yield await response
 
 
 def _error_response(error: Exception, dialect: Dialect.ValueType, *, is_page: bool) -> Response:

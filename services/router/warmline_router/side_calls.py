@@ -28,6 +28,7 @@ class SideCalls:
     def __init__(self, pipeline: Pipeline, runtime: Runtime) -> None:
         self._pipeline, self._hosts, self._provider = pipeline, pipeline.hosts, runtime.provider
         self._is_shared = runtime.settings.needs_keys
+        self._timeout = runtime.settings.router.upstream_timeout_seconds
 
     async def count_tokens(self, request: Request) -> Response:
         """Counts what would really be sent, and changes nothing."""
@@ -36,7 +37,7 @@ class SideCalls:
             await self._pipeline.lay_out(turn, dry_run=True)
             body = _without_our_pins(turn.sent, turn.document) if turn.sent_layout else turn.sent
             reply = await self._provider.send(
-                outgoing.upstream_url(turn, "/count_tokens"), turn.sent_headers, body
+                outgoing.upstream_url(turn, "/count_tokens"), turn.sent_headers, body, timeout=self._timeout
             )
             content = await reply.read()
             if reply.status not in REFUSALS or turn.step.own or not turn.is_edited:
@@ -68,6 +69,9 @@ class SideCalls:
         is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
         if not is_open and (self._is_shared or headers.uses_configured_key(request, host)):
             raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
+        return self._relayed(request, host, method, path)
+
+    async def _relayed(self, request: Request, host: Host, method: str, path: str) -> Parts:
         reply = await self._send(request, host, method, path)
         async with reply as chunks:
             yield Response(reply.status, headers.for_client(reply.headers), None)
@@ -91,7 +95,9 @@ class SideCalls:
     async def _send(self, request: Request, host: Host, method: str, path: str) -> Reply:
         dialect = DIALECT_MESSAGES if host.mode == "anthropic-bp" else request.dialect
         sending = headers.for_upstream(request, headers.passed_on(request.headers), host, dialect)
-        return await self._provider.send(host.url(path, request.query), sending, request.body, method)
+        return await self._provider.send(
+            host.url(path, request.query), sending, request.body, method, self._timeout
+        )
 
 
 def _without_our_pins(body: bytes, client: Json) -> bytes:
