@@ -1,9 +1,11 @@
 """The one client that talks to providers."""
 
 import asyncio
+import re
 import socket
 import time
 from collections.abc import AsyncIterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, cast
@@ -22,6 +24,8 @@ _IDLE_SECONDS = 4.0  # Under the five seconds after which many servers close an 
 _STALE_SECONDS = 1.0  # A connection that was already closed fails within a round trip.
 _RESET_SECONDS = 0.1
 _MAX_REPLY_BYTES = 2 * MAX_BODY_BYTES
+_NOT_SHOWN = re.compile(r"\?\S*| ssl:<.*?>")  # An address's query may hold a secret.
+_PROXY_ERRORS = (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError)
 
 _parsed_url = lru_cache(maxsize=256)(httpx.URL)
 _sockets_used: ContextVar[list[int]] = ContextVar("sockets_used")
@@ -108,7 +112,8 @@ class Network(httpx.AsyncBaseTransport):
         self._transports: dict[tuple[str | None, bool], _Transport] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        proxy = _proxy_for(request.url.scheme, request.url.host)
+        url = request.url
+        proxy = _proxy_for(url.scheme, url.host, url.port)
         for is_retry in (False, True):  # On a new connection: the pool's others may be just as stale.
             if (transport := self._transports.get((proxy, is_retry))) is None:
                 transport = self._transports[proxy, is_retry] = _Transport(proxy, pools=not is_retry)
@@ -173,11 +178,19 @@ async def _was_reset(descriptor: int) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _proxy_for(scheme: str, host: str) -> str | None:
-    return None if host in LOOPBACK_HOSTS or proxy_bypass(host) else getproxies().get(scheme)
+def _proxy_for(scheme: str, host: str, port: int | None) -> str | None:
+    proxy = getproxies().get(scheme)
+    if not proxy or host in LOOPBACK_HOSTS or proxy_bypass(f"{host}:{port}" if port else host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    with suppress(httpx.InvalidURL):
+        if (address := httpx.URL(proxy)).scheme in ("http", "https") and address.host:
+            return proxy
+    raise Unavailable(f"{scheme.upper()}_PROXY: the proxy's address must be http://HOST:PORT, or https://")
 
 
 def _failure(error: Exception) -> Unavailable:
     if isinstance(error, httpx.TimeoutException):
         return TimedOut("the upstream did not answer in time")
-    return Unavailable(f"the connection to the upstream failed: {error}")
+    peer = "the proxy" if isinstance(error.__cause__, _PROXY_ERRORS) else "the upstream"
+    return Unavailable(f"the connection to {peer} failed: {_NOT_SHOWN.sub('', str(error))}")

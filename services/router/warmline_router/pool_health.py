@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 _STRIKES = 3
 _CHECK_TIMEOUT_SECONDS = 5
 _GATEWAY_ERRORS = (502, 503, 504)
+_NEVER_CONNECTED = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 
 
 @dataclass(slots=True)
@@ -92,6 +97,6 @@ class PoolHealth:
 
 def never_connected(error: BaseException | None) -> bool:
     """Then no byte of the request has left, so sending it elsewhere cannot bill twice."""
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+    if isinstance(error, _NEVER_CONNECTED):
         return True
     return error is not None and never_connected(error.__cause__)

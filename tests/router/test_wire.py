@@ -1,0 +1,140 @@
+"""The bytes that reach an upstream, directly or through a proxy that the environment names."""
+
+import asyncio
+import base64
+import os
+import ssl
+
+import pytest
+
+from tests.deploy.certificates import Authority
+from tests.gateway import KEY
+from tests.router.bodies import messages_body
+from tests.support import free_port
+from warmline import provider
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\nconnection: close\r\n\r\n{}"
+
+
+class Wire:
+    """An upstream, or a proxy that answers for every upstream itself and connects to none."""
+
+    def __init__(self):
+        self.received, self.answer, self.tls = [], OK, None
+
+    async def __call__(self, reader, writer):
+        line, *fields = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+        headers = {name.lower(): value for name, value in (field.split(": ", 1) for field in fields)}
+        self.received.append((line, headers, await reader.readexactly(int(headers.get("content-length", 0)))))
+        if line.startswith("CONNECT") and self.tls:
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            await writer.start_tls(self.tls)
+            return await self(reader, writer)
+        writer.write(b"HTTP/1.1 502 Bad Gateway\r\n\r\n" if line.startswith("CONNECT") else self.answer)
+        return writer.close()
+
+
+@pytest.fixture
+async def wire(cleanup):
+    server = await cleanup.enter_async_context(await asyncio.start_server(wire := Wire(), "127.0.0.1", 0))
+    wire.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    return wire
+
+
+@pytest.fixture
+def set_proxies(monkeypatch):
+    def set_proxies(**variables):
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        provider._proxy_for.cache_clear()
+
+    yield set_proxies
+    provider._proxy_for.cache_clear()
+
+
+async def test_a_body_goes_with_its_length_and_never_in_chunks(start_gateway, wire):
+    async def in_chunks():
+        yield b'{"input": '
+        yield b'"caf\xc3\xa9"}'
+
+    gateway = await start_gateway(upstreams=[{"url": f"http://{wire.address}"}])
+    await gateway.http.get("/v1/models")
+    await gateway.http.delete("/v1/files/1")
+    await gateway.http.post("/v1/batches/1/cancel")
+    await gateway.http.post("/v1/embeddings", content=in_chunks())
+    await gateway.post(messages_body())
+    lengths = [headers.get("content-length") for _, headers, _ in wire.received]
+    assert lengths[0] is None and lengths[1] in (None, "0") and lengths[2:4] == ["0", "18"]
+    assert wire.received[-1][2].endswith(b"}")
+    for _, headers, _ in wire.received:
+        assert headers["host"] == wire.address and "transfer-encoding" not in headers
+
+
+async def test_a_failure_does_not_quote_the_configured_query(start_gateway, wire, caplog):
+    gateway, wire.answer = await start_gateway(upstreams=[{"url": f"http://{wire.address}?k=s3cret"}]), b"?\n"
+    response = await gateway.post(messages_body())
+    assert response.status_code == 503
+    assert "s3cret" not in response.text + caplog.text
+
+
+@pytest.mark.parametrize(("variable", "form"), [("HTTP_PROXY", "http://{}"), ("http_proxy", "{}")])
+async def test_plain_http_goes_through_the_proxy(start_gateway, wire, set_proxies, variable, form):
+    set_proxies(**{variable: form.format(wire.address)})
+    gateway = await start_gateway(upstreams=[{"url": "http://relay.test"}])
+    assert (await gateway.post(messages_body())).status_code == 200
+    [(line, headers, _)] = wire.received
+    assert (line, headers["host"]) == ("POST http://relay.test/v1/messages HTTP/1.1", "relay.test")
+
+
+async def test_in_a_tunnel_each_side_sees_only_its_own_secret(
+    start_gateway, wire, set_proxies, tmp_path, monkeypatch
+):
+    issued, wire.tls = Authority().issue("relay.test"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    for name, text in issued.items():
+        (tmp_path / name).write_text(text)
+    wire.tls.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+    set_proxies(HTTPS_PROXY=f"http://ann:p%40ss@{wire.address}")
+    gateway = await start_gateway(upstreams=[{"url": "https://relay.test"}])
+
+    assert (await gateway.post(messages_body())).status_code == 200
+
+    (line, outer, _), (_, inner, _) = wire.received
+    assert line == "CONNECT relay.test:443 HTTP/1.1"
+    assert outer["proxy-authorization"] == f"Basic {base64.b64encode(b'ann:p@ss').decode()}"
+    assert KEY not in str(outer) and KEY in str(inner) and "proxy-authorization" not in inner
+
+
+@pytest.mark.parametrize(
+    ("exempt", "host", "port"),
+    [
+        ("", "localhost", None),
+        ("", "::1", 8000),
+        ("a.test, .relay.test", "eu.relay.test", None),
+        ("relay.test:8000", "relay.test", 8000),
+        ("relay.test", "relay.test", 8000),
+        ("*", "relay.test", None),
+    ],
+)
+def test_loopback_and_exempt_hosts_get_no_proxy(set_proxies, exempt, host, port):
+    set_proxies(HTTP_PROXY="http://proxy.test", NO_PROXY=exempt)
+    assert provider._proxy_for("http", host, port) is None
+    assert bool(provider._proxy_for("http", "other.test", port)) == (exempt != "*")
+
+
+@pytest.mark.parametrize("form", ["socks5://ann:s3cret@{}", "http://ann:s3cret@{}x", "http://ann:s3cret@{}"])
+async def test_a_proxy_that_fails_is_named_and_its_password_is_not(start_gateway, set_proxies, caplog, form):
+    set_proxies(HTTPS_PROXY=form.format(f"127.0.0.1:{free_port()}"))
+    gateway = await start_gateway(upstreams=[{"url": "https://relay.test"}])
+    response = await gateway.post(messages_body())
+    assert response.status_code == 503 and "proxy" in response.text
+    assert "s3cret" not in response.text + caplog.text
+
+
+async def test_a_pool_passes_over_a_member_that_the_proxy_cannot_reach(start_gateway, wire, set_proxies):
+    set_proxies(HTTPS_PROXY=f"http://{wire.address}")
+    gateway = await start_gateway(upstreams=[{"url": "https://a.test"}, {"url": "https://b.test"}])
+    assert (await gateway.post(messages_body())).status_code == 503
+    assert {line.split()[1] for line, _, _ in wire.received} == {"a.test:443", "b.test:443"}
