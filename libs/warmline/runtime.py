@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from warmline.auth import Gate
 from warmline.clock import Clock, VirtualClock
+from warmline.complaints import Complaints
 from warmline.errors import WarmlineError
 from warmline.prices import PriceList
 from warmline.settings import Settings
@@ -45,7 +46,7 @@ class Runtime:
         self.leases = Leases(database, clock)
         self.prices = PriceList(settings.prices)
         self.closing = AsyncExitStack()  # Unwound after background work has ended and been saved.
-        self._transport = transport
+        self._transport, self._complaints = transport, Complaints()
         self._jobs: set[asyncio.Task[None]] = set()
         self._chores: list[asyncio.Task[None]] = []
         self._last_chores: list[Callable[[], Awaitable[object]]] = []
@@ -64,7 +65,7 @@ class Runtime:
 
     def spawn(self, job: Coroutine[Any, Any, object]) -> "asyncio.Task[None]":
         """Run `job` in the background, apart from the request that caused it. A failure is logged."""
-        task = asyncio.create_task(_logged(job), context=contextvars.Context())
+        task = asyncio.create_task(self._logged(job), context=contextvars.Context())
         self._jobs.add(task)
         task.add_done_callback(self._jobs.discard)
         return task
@@ -77,7 +78,7 @@ class Runtime:
         async def repeat() -> None:
             while True:
                 await asyncio.sleep(seconds)
-                await _logged(chore())
+                await self._logged(chore())
 
         self._chores.append(asyncio.create_task(repeat()))
         if also_at_close:
@@ -119,8 +120,18 @@ class Runtime:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
         for chore in reversed(self._last_chores):
-            await _logged(asyncio.wait_for(chore(), _CLOSING_GRACE_SECONDS))
+            await self._logged(asyncio.wait_for(chore(), _CLOSING_GRACE_SECONDS))
         await self.closing.aclose()
+
+    async def _logged(self, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except WarmlineError as error:
+            if self._complaints.is_due(str(error)):
+                log.warning("Background work failed: %s", error)
+        except Exception as error:
+            if self._complaints.is_due(type(error).__name__):
+                log.exception("Background work failed")
 
 
 @asynccontextmanager
@@ -144,12 +155,3 @@ async def open_runtime(
             await runtime.close()
     finally:
         database.close()
-
-
-async def _logged(work: Awaitable[object]) -> None:
-    try:
-        await work
-    except WarmlineError as error:
-        log.warning("Background work failed: %s", error)
-    except Exception:
-        log.exception("Background work failed")

@@ -9,13 +9,13 @@ from typing import Any
 from google.protobuf.message import Message
 
 from warmline.auth import Caller
+from warmline.complaints import Complaints
 from warmline.errors import InvalidRequest, TimedOut, Unavailable, WarmlineError
 from warmline_router.metrics import DEGRADED
 
 log = logging.getLogger(__name__)
 
 _REST_SECONDS = 5.0
-_COMPLAINT_SECONDS = 30.0
 _BYTES_PER_SECOND = 2_000_000
 _LARGE_BYTES = 1 << 20
 
@@ -29,7 +29,7 @@ class Peer:
     def __init__(self, name: str, service: object, deadline: float) -> None:
         self.name, self._service, self._deadline = name, service, deadline
         self._resting_until = 0.0
-        self._quiet_until = 0.0
+        self._complaints = Complaints()
 
     async def ask(self, method: str, request: Message, caller: Caller, *, size: int = 0) -> Any:
         """For a request's path: the response, or `None` after any failure. A larger `size` gets longer."""
@@ -65,9 +65,8 @@ class Peer:
 
     def note_failure(self, error: Exception) -> None:
         DEGRADED.labels(self.name).inc()
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
-            bug = None if isinstance(error, WarmlineError) else error
+        bug = None if isinstance(error, WarmlineError) else error
+        if self._complaints.is_due(type(bug).__name__ if bug else "away"):
             log.warning("Going on without %s: %s", self.name, "it failed" if bug else error, exc_info=bug)
 
 

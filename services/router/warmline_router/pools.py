@@ -6,12 +6,14 @@ and another has answered, and then stays there, since that is where the cache no
 """
 
 import asyncio
+import logging
 from collections import Counter
 from contextlib import suppress
 
 import msgspec
 
 from warmline.auth import CREDENTIAL_HEADERS
+from warmline.complaints import Complaints
 from warmline.errors import InvalidRequest, Unavailable
 from warmline.hosts import ENDPOINTS, Target
 from warmline.prompt import fingerprint
@@ -24,6 +26,7 @@ from warmline_router.placement import first_with_room, ranked
 from warmline_router.pool_health import PoolHealth, never_connected
 from warmline_router.turn import Turn
 
+log = logging.getLogger(__name__)
 pool_seats = mirror_table("pool_seats")
 
 _SEAT_SECONDS = 25 * 3600  # After its last renewal. No provider keeps an unused entry for more than a day.
@@ -40,7 +43,7 @@ class Pools:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._timeout = runtime, runtime.settings.router.upstream_timeout_seconds
         self._seats = Mirror(runtime, pool_seats, Seat, limit=15_000)
-        self._health = PoolHealth(runtime)
+        self._health, self._complaints = PoolHealth(runtime), Complaints()
         self._load: Counter[str] = Counter()
         self._open: dict[str, str] = {}  # From a turn's id to its member.
 
@@ -119,7 +122,12 @@ class Pools:
 
     async def _post(self, turn: Turn, member: Target, headers: dict[str, str]) -> Reply:
         url = member.host.url(ENDPOINTS[turn.route.dialect], turn.request.query)
-        return await self._runtime.provider.send(url, headers, turn.sent, timeout=self._timeout)
+        try:
+            return await self._runtime.provider.send(url, headers, turn.sent, timeout=self._timeout)
+        except Unavailable as error:
+            if self._complaints.is_due(member.host.name):
+                log.warning("No answer from %s: %s", member.host.name, error)
+            raise
 
     async def _keep_seat(self, turn: Turn, *, has_answered: bool) -> None:
         """An answer moves or renews a seat but never makes one, or it would undo an erasure."""
