@@ -1,15 +1,26 @@
 """Checks that cost nothing. Settings that do not load at all have stopped the command before this."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from importlib import import_module
 
+from warmline.errors import Misconfigured
 from warmline.hosts import Host, Hosts, is_private
-from warmline.runtime import Runtime
+from warmline.runtime import Runtime, open_runtime
+from warmline.settings import Settings
+from warmline.settings.answers import SEMANTIC_PROFILES
 from warmline_cli.doctor.findings import Finding
+from warmline_cli.replay.player import throw_away
+from warmline_summarizer.compressor import Compressor
+from warmline_summarizer.daily.refresher import Refresher
+from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.store import Store
 
 
 async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
     settings = runtime.settings
-    yield Finding("ok", "settings", "valid")
+    yield await _settings(settings)
+    for finding in _missing_extras(settings):
+        yield finding
     place = "PostgreSQL" if runtime.database.is_postgres else runtime.database.engine.url.database
     yield Finding("ok", "database", f"{place}; the schema is current and the master key fits")
     if not settings.needs_keys:
@@ -26,6 +37,36 @@ async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
         yield Finding("note", "upstream", "none is set, so only Anthropic's and OpenRouter's keys will work")
     for host in hosts.configured:
         yield _upstream(host)
+
+
+async def _settings(settings: Settings) -> Finding:
+    """The summarizer checks its tables as it is built. Its parts are built in a scratch folder, and never
+    started, since a refresh may fetch sources and pay for a digest."""
+    try:
+        with throw_away(settings) as scratch:
+            async with open_runtime(scratch.model_copy(update={"daily": settings.daily})) as runtime:
+                daily = DailyText(runtime)
+                Refresher(runtime, daily)
+                Compressor(runtime, Store(runtime), daily)
+    except Misconfigured as error:
+        return Finding("fault", "settings", str(error))
+    return Finding("ok", "settings", "valid")
+
+
+def _missing_extras(settings: Settings) -> Iterator[Finding]:
+    if settings.cluster.traces_endpoint and not _loads("warmline.tracing"):
+        yield Finding("fault", "extras", "cluster.traces_endpoint: traces need the `otel` extra")
+    by_meaning = any(each.profile in SEMANTIC_PROFILES for each in settings.answers.tenants.values())
+    if by_meaning and not _loads("warmline_answers.semantic.cache"):
+        yield Finding("note", "extras", "without the `semantic` extra, stored answers only match exactly")
+
+
+def _loads(module: str) -> bool:
+    try:
+        import_module(module)
+    except ImportError:
+        return False
+    return True
 
 
 def _upstream(host: Host) -> Finding:
