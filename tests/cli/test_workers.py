@@ -27,7 +27,10 @@ def is_gone(worker):
 
 async def test_workers_share_the_port_and_the_stats_and_stop_together(start_processes):
     gateway, parent, workers = await start_two(start_processes)
-    async with httpx.AsyncClient(headers={"x-api-key": KEY}, timeout=60, trust_env=False) as client:
+    keep_all = httpx.Limits(keepalive_expiry=None)  # Or the quicker worker's connections close uncounted.
+    async with httpx.AsyncClient(
+        headers={"x-api-key": KEY}, timeout=60, trust_env=False, limits=keep_all
+    ) as client:
         replies = await asyncio.gather(
             *(client.post(f"{gateway.url}/v1/messages", json=BODY) for _ in range(30))
         )
