@@ -68,6 +68,15 @@ async def test_a_recording_is_private_and_holds_no_key(start_gateway, tmp_path):
     assert json.loads(first.body)["system"] == "Be brief."
 
 
+async def test_a_recording_keeps_the_switches_that_replay_must_read(start_runtime, tmp_path):
+    switches = {"bypass": "off", "compaction": "on", "answers": "faq", "warm": "1h", "priority": "low"}
+    headers = {f"x-warmline-{name}": value for name, value in switches.items()}
+    recorder = Recorder(await start_runtime(), path := tmp_path / "trace")
+    recorder.add("/v1/messages", headers, b"{}")
+    await recorder.flush()
+    assert [call.headers for call in trace.read(path)] == [headers]
+
+
 async def test_a_recording_stops_at_its_cap_with_whole_lines(start_runtime, tmp_path, caplog):
     recorder = Recorder(await start_runtime(router={"record_megabytes": 1}), path := tmp_path / "trace")
     for size in (400_000, 400_000, 400_000, 1):
