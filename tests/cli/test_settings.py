@@ -24,6 +24,11 @@ def test_a_byte_order_mark_line_ends_and_letter_case_make_no_difference(load):
     assert (settings.ttl, settings.layout, settings.needs_keys) == ("1h", "classic", False)
 
 
+def test_a_misspelt_key_is_named(load):
+    with pytest.raises(Misconfigured, match=r"summaries\.treshold: there is no such setting"):
+        load("[summaries]\ntreshold = 5")
+
+
 def test_a_tilde_in_a_path_is_the_home_folder(load, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "ca.pem").touch()

@@ -27,6 +27,7 @@ LOOPBACK_HOSTS = frozenset({"127.0.0.1", "::1", "localhost"})
 MAX_BODY_BYTES = 32 << 20
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+_PLAINER = {"extra_forbidden": "there is no such setting"}
 
 
 class Settings(BaseSettings):
@@ -100,5 +101,8 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     except SettingsError as error:
         raise Misconfigured(f"bad setting: {error}") from None
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        problems = (
+            f"{'.'.join(map(str, each['loc']))}: {_PLAINER.get(each['type'], each['msg'])}"
+            for each in error.errors()
+        )
         raise Misconfigured("bad setting " + "; ".join(problems)) from None
