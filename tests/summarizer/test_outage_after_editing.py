@@ -78,3 +78,17 @@ async def test_a_turn_that_was_open_does_not_bring_it_back(gateway):
     assert await asking
     await gateway.settle()
     assert not await uses_summary(gateway, "diary")
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+async def test_no_ping_carries_a_deleted_summary(start_gateway, model, clock, is_deleted):
+    gateway = await start_gateway(model, clock=clock, summaries=SMALL, keep_warm=True, ttl="5m")
+    for _ in range(2):
+        await uses_summary(gateway, "diary")
+        await gateway.settle()
+    if is_deleted:
+        await edit(gateway, "DeleteSummary")
+        await gateway.services["router"].pipeline.erasures.listen()
+    sent = len(gateway.provider.received)
+    await gateway.runtime.advance_to(clock.now() + 600)
+    assert any(b"Record 1." in ping.raw for ping in gateway.provider.received[sent:]) != is_deleted

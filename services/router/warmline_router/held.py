@@ -26,6 +26,7 @@ class Held:
     target: Target
     headers: dict[str, str]
     sent: bytes
+    summary_id: str  # Of the summary that `sent` holds, if any.
     prefix: WarmPrefix
     summary: CompressRequest | None = None  # To be asked for if the conversation goes idle.
     asked: bytes = b""  # The client's body, for that summary.

@@ -92,6 +92,7 @@ class Summaries:
     def withdraw(self, ids: Iterable[str]) -> None:
         """Their user has deleted or corrected them."""
         self._withdrawn.update(gone := dict.fromkeys(ids, True))
+        self._upkeep.withdraw(gone)
         for key in [key for key, seen in self._seen.items() if seen.id in gone]:
             self._seen.pop(key, None)
 

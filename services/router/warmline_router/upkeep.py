@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from warmline.auth import Caller
 from warmline.dialects import read_reply
@@ -59,7 +59,8 @@ class Upkeep:
             if summary or prefix.worth_ping:
                 asked = turn.gist.body if summary else b""
                 call = (turn.model, turn.route, turn.target, turn.sent_headers, turn.sent)
-                self._hold(Held(turn.request.caller, turn.session, *call, prefix, summary, asked))
+                applied = turn.context.context.summary.id
+                self._hold(Held(turn.request.caller, turn.session, *call, applied, prefix, summary, asked))
             else:
                 self._held.drop(turn.tenant, prefix.id)
         if urgency == URGENCY_NOW and self._admission.admits_background(turn.tenant):
@@ -74,6 +75,9 @@ class Upkeep:
         return self._held.drop_all(
             lambda held: held.caller.tenant == tenant and session in ("", held.session)
         )
+
+    def withdraw(self, summary_ids: Container[str]) -> None:
+        self._held.drop_all(lambda held: held.summary_id in summary_ids)
 
     async def compress(self, request: CompressRequest, caller: Caller, via_relay: bool) -> CompressResponse:
         """Never raises: a lost job starts again on the next turn."""
