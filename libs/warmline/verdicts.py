@@ -39,7 +39,7 @@ VERDICTS: dict[int, Advice] = {
     ),
     pb.VERDICT_ROUTING_DRIFT: Advice(
         "routing drift",
-        "The upstream writes a warm prefix again, so turns reach different backends. Run `warmline doctor`, "
+        "The upstream does not find a warm prefix, so turns reach different backends. Run `warmline doctor`, "
         "and ask the relay for sticky routing.",
     ),
     pb.VERDICT_OPENROUTER_HASH_CHANGED: Advice(
@@ -57,5 +57,8 @@ VERDICTS: dict[int, Advice] = {
     ),
     pb.VERDICT_NOT_WORTH_WRITING: Advice(
         "not worth writing", "Nothing to fix: a write was expected to cost more than it would save."
+    ),
+    pb.VERDICT_SUMMARISED: Advice(
+        "summarised", "Nothing to fix: a changed summary costs one rewrite of the history behind it."
     ),
 }

@@ -132,6 +132,34 @@ async def test_prompts_that_never_come_back_are_not_worth_writing(start_chat):
     assert (await first.latest())["verdict"] == "not_worth_writing"
 
 
+async def test_claude_over_a_mode_without_markers_is_not_called_building_for_ever(start_chat):
+    chat = await (await start_chat(path=CHAT)).talk(2)
+    assert (await chat.latest())["verdict"] == "markers_ignored"
+
+
+async def test_an_automatic_cache_that_misses_a_warm_prefix_is_routing_drift(start_chat):
+    chat = await (await start_chat({"flavour": "openai", "backends": 4}, model="gpt-4o", path=CHAT)).talk(2)
+    assert (await chat.latest())["verdict"] == "routing_drift"
+
+
+async def test_the_rewrite_after_a_summary_is_not_blamed_on_the_client(start_chat):
+    chat = await start_chat(settings={"summaries": {"threshold_tokens": 8000}}, tokens=1500)
+    chat.gateway.provider.reply = lambda _: prose(200)
+    recent = (await (await chat.talk(16)).stats())["recent"]
+    verdicts = {call["record"].get("verdict") for call in recent}
+    assert "summarised" in verdicts and "prefix_changed" not in verdicts
+
+
+async def test_a_new_day_after_a_long_pause_is_expired(start_chat, tmp_path):
+    (daily := tmp_path / "gateway-bp2-daily.txt").write_text("It is Monday.")
+    chat = await (await start_chat(settings={"ttl": "5m"})).talk(2)
+    daily.write_text("It is Tuesday.")
+    await chat.pause(900)
+    await chat.say()
+    assert b"Tuesday" in chat.gateway.provider.received[-1].raw
+    assert (await chat.latest())["verdict"] == "expired"
+
+
 async def test_a_provider_that_caches_by_itself_is_not_credited_to_warmline(start_chat):
     chat = await (await start_chat({"flavour": "openai"}, model="gpt-4o", path=CHAT)).talk(3)
     totals = (await chat.stats())["totals"]

@@ -185,6 +185,8 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     """The provider gave no cache figures."""
     VERDICT_NOT_WORTH_WRITING: _Verdict.ValueType  # 12
     """Nothing was written, because no write was expected to pay."""
+    VERDICT_SUMMARISED: _Verdict.ValueType  # 13
+    """A new summary took the place of old turns, so the history behind it was written again."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
     """Why a request read from the cache, or did not."""
@@ -214,6 +216,8 @@ VERDICT_USAGE_NOT_REPORTED: Verdict.ValueType  # 11
 """The provider gave no cache figures."""
 VERDICT_NOT_WORTH_WRITING: Verdict.ValueType  # 12
 """Nothing was written, because no write was expected to pay."""
+VERDICT_SUMMARISED: Verdict.ValueType  # 13
+"""A new summary took the place of old turns, so the history behind it was written again."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 class _Edit:

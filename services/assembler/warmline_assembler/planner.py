@@ -71,7 +71,6 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
         prefixes.model,
         id_of_all(head[:tools]),
         id_of_all(persona),
-        id_of(conversation.daily),
         id_of(conversation.summary),
         prefixes.settings,
     )

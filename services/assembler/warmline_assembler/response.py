@@ -131,6 +131,7 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
             reusable_tokens=_reusable_tokens(earlier, cause),
             reads=expected.hit is not None,
             is_marked=can_mark and bool(expected.entries),
+            lacks_markers=not can_mark and turn.rules.profile.takes_markers,
             was_withheld=can_mark and not is_marked,
             min_tokens=turn.rules.profile.min_tokens,
         ),

@@ -9,15 +9,10 @@ from warmline_assembler.memory import Past
 from warmline_assembler.records import Conversation, unpack
 from warmline_assembler.turn import Turn
 
+_SUMMARY = "the summary (BP3)"
 # What a conversation's `shape` holds a hash of, in the order in which a change loses the cache.
-SHAPE = (
-    "the model",
-    "tools (BP1)",
-    "system text (BP1)",
-    "daily content (BP2)",
-    "a new summary (BP3)",
-    "settings",
-)
+# BP2 is not among them: it changes only with the summary, or once the cache is cold.
+SHAPE = ("the model", "tools (BP1)", "system text (BP1)", _SUMMARY, "settings")
 
 _NOTICEABLE = 0.1  # A loss under this share of the prompt still counts as a hit.
 
@@ -28,6 +23,7 @@ class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
     reusable_tokens: int = 0
     reads: bool = False
     is_marked: bool = False
+    lacks_markers: bool = False  # The model caches only what is marked, and this mode marks nothing.
     was_withheld: bool = False  # Markers were allowed, and none was placed.
     min_tokens: int = 0
 
@@ -46,8 +42,10 @@ def cause_of_miss(
         return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped"
     if not changed and past.match.kept < earlier.lasting_history:
         changed = f"history (BP4), from block {past.match.kept + 1}"
+    if changed == _SUMMARY:
+        return pb.VERDICT_SUMMARISED, ""
     if changed:
-        is_rerouted = opening_changed and turn.rules.mode == pb.MODE_OR_BLOCKS and changed != SHAPE[4]
+        is_rerouted = opening_changed and turn.rules.mode == pb.MODE_OR_BLOCKS
         return pb.VERDICT_OPENROUTER_HASH_CHANGED if is_rerouted else pb.VERDICT_PREFIX_CHANGED, changed
 
     idle = turn.now - earlier.seen_at
@@ -74,9 +72,9 @@ def judge(expected: Expectation, usage: pb.Usage) -> ObserveResponse:
         return ObserveResponse(
             verdict=pb.VERDICT_UNDER_MINIMUM, detail=f"{total} of {expected.min_tokens} tokens"
         )
-    if not (read or written) and expected.is_marked:
+    if not (read or written) and (expected.is_marked or (expected.lacks_markers and expected.reads)):
         return ObserveResponse(verdict=pb.VERDICT_MARKERS_IGNORED, missed_tokens=missed)
-    if written and not read and expected.reads:
+    if not read and expected.reads:
         return ObserveResponse(verdict=pb.VERDICT_ROUTING_DRIFT, missed_tokens=missed)
     if expected.cause != pb.VERDICT_BUILDING:
         return ObserveResponse(verdict=expected.cause, detail=expected.detail, missed_tokens=missed)

@@ -74,7 +74,7 @@ def own_call(call: ModelCall, tenant: str, started_at: float) -> UsageRecord:
 def log_line(turn: Turn, record: UsageRecord) -> None:
     if not log.isEnabledFor(logging.INFO):
         return
-    notes = [_reason(turn, record)]
+    notes = []
     if EDIT_APPLIED_SUMMARY in record.edits:
         notes.append(
             f"a summary stands in for {len(turn.context.context.summary.replaced_messages)} messages"
@@ -83,9 +83,10 @@ def log_line(turn: Turn, record: UsageRecord) -> None:
         notes.append(f"healed by {turn.step}")
     if record.partial and turn.status:
         notes.append("broken off")
-    where = f"{_one_line(record.model)} on {record.upstream}"
-    session = f", session {_one_line(record.session)}" if record.session else ""
-    log.info("%s %s [%s%s]", headline(record), "; ".join(filter(None, notes)), where, session)
+    notes.append(_reason(turn, record))  # Last, since it may end in a sentence of advice.
+    where = f"{one_line(record.model)} on {record.upstream}"
+    session = f", session {one_line(record.session)}" if record.session else ""
+    log.info("%s %s [%s%s]", headline(record), "; ".join(notes), where, session)
 
 
 def headline(record: UsageRecord) -> str:
@@ -136,6 +137,6 @@ def is_cached_without_us(turn: Turn) -> bool:
     return not turn.target.is_claude or turn.gist.client_marked_share is not None
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     text = text[:_SHOWN_CHARACTERS]
     return text if text.isprintable() else ascii(text)

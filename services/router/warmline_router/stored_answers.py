@@ -18,7 +18,7 @@ from warmline.settings.answers import MOST_TAGS, AnswerSettings, profile_named
 from warmline.v1 import answers_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_CHAT, Usage
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
-from warmline_router.accounting import is_cached_without_us
+from warmline_router.accounting import is_cached_without_us, one_line
 from warmline_router.messages import Parts, Response
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peer
@@ -158,7 +158,8 @@ class StoredAnswers:
             )
         )
         layer = "semantic" if hit.by_meaning else "result"
-        log.info("HIT 100%% (%s cache) no provider call [%r on %s]", layer, turn.model, turn.target.host.name)
+        where = f"{one_line(turn.model)} on {turn.target.host.name}"
+        log.info("HIT 100%% (%s cache) no provider call [%s]", layer, where)
 
 
 class _Offer:

@@ -32,7 +32,12 @@ _EDITS: dict[int, str] = {
     common.EDIT_REPLAYED_INJECTIONS: "replayed injected text",
     common.EDIT_DROPPED_THINKING: "dropped thinking",
 }
-_HARMLESS = (common.VERDICT_BUILDING, common.VERDICT_UNDER_MINIMUM, common.VERDICT_NOT_WORTH_WRITING)
+_HARMLESS = (
+    common.VERDICT_BUILDING,
+    common.VERDICT_UNDER_MINIMUM,
+    common.VERDICT_NOT_WORTH_WRITING,
+    common.VERDICT_SUMMARISED,
+)
 
 
 class Figure(NamedTuple):
