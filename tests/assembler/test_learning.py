@@ -155,6 +155,13 @@ async def test_pings_go_on_while_a_return_is_likely_and_a_newer_turn_ends_them(s
     assert 1 <= pings < 19
 
 
+async def test_a_shorter_turn_at_the_same_instant_is_not_given_the_longer_ones_prefix(bench):
+    *_, longer = await bench.chat(4, tidy, words=400)
+    shorter = await bench.send(request(PERSONA, longer.body["messages"][:3]), after=0)
+
+    assert max(prefix.blocks for prefix in shorter.observed.prefixes) <= len(shorter.blocks)
+
+
 async def test_nothing_is_worth_a_ping_unless_keep_warm_is_on(bench):
     sent = await bench.chat(6, tidy, after=7000)
 

@@ -29,6 +29,7 @@ class Receipt(msgspec.Struct, frozen=True):
     route: bytes
     model: str
     shared_end: int
+    entries: list[int]  # The prefixes that the call was expected to read or write.
     estimate: int
     bought_hour: bool
     notes: list[Note] | None  # Set where they must be filed under the reply's signature.
@@ -64,7 +65,8 @@ def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
 
 def warm_prefixes(memory: Memory, receipt: Receipt, tariff: Tariff, now: float) -> list[WarmPrefix]:
     """The longest shared entry and the longest of the conversation's own, among those that this call used."""
-    used = [entry for entry in memory.conversation.entries if entry.used_at == receipt.at]
+    theirs = (entry for entry in memory.conversation.entries if entry.prefix in receipt.entries)
+    used = [entry for entry in theirs if entry.used_at == receipt.at]
     longest = {
         entry.blocks <= receipt.shared_end: entry for entry in sorted(used, key=lambda entry: entry.blocks)
     }

@@ -122,6 +122,7 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
         route=turn.request.route.SerializeToString(),
         model=turn.prompt.model,
         shared_end=draft.marks.shared,
+        entries=[entry.prefix for entry in expected.entries],
         estimate=layout.prompt.tokens + layout.note_tokens,
         bought_hour=expected.usage.write_1h_tokens > 0,
         notes=layout.notes if conversation.has_notes else None,
