@@ -15,7 +15,7 @@ def block_map(draft: Draft, markers: Markers) -> list[pb.Block]:
         (pb.BLOCK_KIND_BP1, max(0, head - daily - summary), 0, marks.bp1),
         (pb.BLOCK_KIND_BP2, daily, marks.bp1, marks.shared),
         (pb.BLOCK_KIND_BP3, summary, marks.shared, marks.head),
-        (pb.BLOCK_KIND_BP4, prefixes.tokens(end) - head, marks.head, end),
+        (pb.BLOCK_KIND_BP4, prefixes.all_tokens - head, marks.head, end),
         (pb.BLOCK_KIND_VOLATILE, layout.note_tokens, end, end),
     )
     return [

@@ -30,6 +30,10 @@ class Draft(msgspec.Struct, frozen=True):
     prefixes: Prefixes
     marks: Landmarks
 
+    @property
+    def reaches_minimum(self) -> bool:
+        return self.prefixes.all_tokens >= self.turn.rules.profile.min_tokens
+
 
 def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
     prompt, habit = layout.prompt, memory.conversation.churn

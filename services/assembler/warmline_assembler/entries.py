@@ -40,6 +40,7 @@ class Prefixes:
         self.settings = id_of(self.model, [prompt.fields.get(name) for name in _HISTORY_SETTINGS])
         self._estimates = [0, *accumulate([block.tokens for block in prompt.blocks])]
         self._token_ratio = token_ratio
+        self.all_tokens = self.tokens(len(self.ids))
         live = sorted([entry for entry in entries if entry.expires_at > now], key=attrgetter("expires_at"))
         self.warm = {entry.blocks: entry for entry in live if self.identity(entry.blocks) == entry.prefix}
         self.warm_end = max(self.warm, default=0)

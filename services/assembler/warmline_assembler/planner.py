@@ -95,7 +95,7 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
 
 def _count_shared_use(draft: Draft) -> None:
     turn, prefixes, shared = draft.turn, draft.prefixes, draft.marks.shared
-    if not draft.past.is_retry and prefixes.tokens(len(prefixes.ids)) >= turn.rules.profile.min_tokens:
+    if not draft.past.is_retry and draft.reaches_minimum:
         is_needed = prefixes.warm_end <= shared
         timing.count_shared_use(draft.memory, prefixes.identity(shared), turn.now, is_needed=is_needed)
 
@@ -107,5 +107,5 @@ def _remember(draft: Draft, expected: Forecast, opening: str) -> None:
     habits.entries = with_entries(habits.entries, shared)
     conversation.entries = with_entries(conversation.entries, expected.entries)
     conversation.opening = opening
-    conversation.tokens, conversation.lasting_tokens = prefixes.tokens(end), prefixes.tokens(marks.lasting)
+    conversation.tokens, conversation.lasting_tokens = prefixes.all_tokens, prefixes.tokens(marks.lasting)
     conversation.lasting_history = len(draft.past.history.ids) - (end - max(marks.lasting, marks.head))

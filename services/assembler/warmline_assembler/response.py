@@ -104,7 +104,7 @@ def _opening_hash(prompt: Prompt) -> str:
 
 
 def _with_plain_tokens(usage: pb.Usage, draft: Draft) -> pb.Usage:
-    total = draft.prefixes.tokens(len(draft.prefixes.ids)) + draft.layout.note_tokens
+    total = draft.prefixes.all_tokens + draft.layout.note_tokens
     usage.plain_tokens = total - usage.read_tokens - usage.write_5m_tokens - usage.write_1h_tokens
     return usage
 

@@ -22,7 +22,7 @@ _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing wel
 
 def added_markers(draft: Draft) -> Markers:
     turn, prompt, prefixes, marks = draft.turn, draft.layout.prompt, draft.prefixes, draft.marks
-    if prefixes.tokens(len(prefixes.ids)) < turn.rules.profile.min_tokens:
+    if not draft.reaches_minimum:
         return {}
     own, slots = own_markers(prompt)
     if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):

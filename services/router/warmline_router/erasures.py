@@ -11,12 +11,11 @@ from warmline.bounds import CountedCache
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
 from warmline.storage.notices import Notice, erasure_notices, post
-from warmline_router.turn import Turn
+from warmline_router.turn import LONGEST_TURN_SECONDS, Turn
 
 _LISTEN_SECONDS = 1.0
 _SETTLE_SECONDS = 2.5  # For other processes to hear of it, and to save what they had yet to.
 _NOTICE_SECONDS = 600
-_LONGEST_TURN_SECONDS = 7200
 
 
 class Erasures:
@@ -29,7 +28,7 @@ class Erasures:
         self._started_at = time.time()
         self._heard: set[bytes] = set()
         self._erased_at = CountedCache[tuple[str, str], float](
-            "recent_erasures", 10_000, _LONGEST_TURN_SECONDS
+            "recent_erasures", 10_000, LONGEST_TURN_SECONDS
         )
         runtime.every(_LISTEN_SECONDS, self.listen)
         runtime.sweep_every(_NOTICE_SECONDS, self._sweep)

@@ -21,13 +21,12 @@ from warmline_router import accounting, outgoing
 from warmline_router.messages import Response
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
-from warmline_router.turn import Turn
+from warmline_router.turn import LONGEST_TURN_SECONDS, Turn
 from warmline_router.upkeep import Upkeep, compress_request
 
 _REMEMBERED_BYTES = 32 << 20
 _REMEMBERED_SECONDS = 86_400
 _MOST_WITHDRAWN = 10_000
-_WITHDRAWN_SECONDS = 7200  # Longer than any turn that began before.
 _DECISION_SECONDS = 2.0  # The summarizer declines at once. A job that runs longer has been taken on.
 _SHORTEST_HISTORY = 6
 _RETRY_HEADERS = {"content-type": "application/json", "retry-after": "20", "x-should-retry": "true"}
@@ -58,7 +57,9 @@ class Summaries:
             _REMEMBERED_SECONDS,
             size_of=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
         )
-        self._withdrawn = CountedCache[str, bool]("withdrawn_summaries", _MOST_WITHDRAWN, _WITHDRAWN_SECONDS)
+        self._withdrawn = CountedCache[str, bool](
+            "withdrawn_summaries", _MOST_WITHDRAWN, LONGEST_TURN_SECONDS
+        )
 
     async def add_context(self, turn: Turn, prompt: Prompt, dry_run: bool) -> None:
         question, caller = (

@@ -22,6 +22,8 @@ from warmline_router.messages import Request
 from warmline_router.placement import home
 from warmline_router.reading import Gist, Reading, gist_of, reading_of
 
+LONGEST_TURN_SECONDS = 7200  # An erasure is remembered this long, for turns that began before it.
+
 _MAX_MODEL_LENGTH = 512
 
 

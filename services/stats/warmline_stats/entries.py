@@ -80,14 +80,13 @@ def _check(record: UsageRecord) -> None:
     if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
         raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
     for field, value in (*record.usage.ListFields(), *record.would_be.ListFields()):
-        if not 0 <= value <= _LARGEST:
-            raise _out_of_range(field.name)
+        _check_amount(field.name, value)
     for name in _AMOUNTS:
-        if not 0 <= getattr(record, name) <= _LARGEST:
-            raise _out_of_range(name)
-    if not all(0 <= block.tokens <= _LARGEST for block in record.blocks):
-        raise _out_of_range("blocks.tokens")
+        _check_amount(name, getattr(record, name))
+    for block in record.blocks:
+        _check_amount("blocks.tokens", block.tokens)
 
 
-def _out_of_range(name: str) -> InvalidRequest:
-    return InvalidRequest(f"{name} must be between 0 and {_LARGEST:.0e}")
+def _check_amount(name: str, value: float) -> None:
+    if not 0 <= value <= _LARGEST:
+        raise InvalidRequest(f"{name} must be between 0 and {_LARGEST:.0e}")
