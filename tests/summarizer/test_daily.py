@@ -202,8 +202,8 @@ async def test_a_bad_schedule_stops_start_up(start_summarizer, news, line):
 def test_the_example_works_from_the_command_line(monkeypatch, tmp_path, file):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples/daily")
 
-    first, second = [CliRunner().invoke(refresh_daily, ["--data-dir", str(tmp_path)]).stdout for _ in "ab"]
+    first, second = [CliRunner().invoke(refresh_daily, ["--data-dir", str(tmp_path)]) for _ in "ab"]
 
-    assert first.startswith("Refreshed")
-    assert second == "Not refreshed: it is up to date.\n"
+    assert first.stdout.startswith("Refreshed")
+    assert second.output == "Not refreshed: it is up to date.\n"
     assert "ship the same day" in file.read_text()
