@@ -39,7 +39,7 @@ class Vault:
 
     def digest(self, purpose: str, text: str) -> bytes:
         """A hash that nobody can compute, or guess the input of, without the master key."""
-        keyed = self._keyed.copy()  # Keying anew costs ten times as much.
+        keyed = self._keyed.copy()  # Keying anew is slower.
         keyed.update(f"{purpose}\n{text}".encode(errors="replace"))
         return keyed.digest()
 
