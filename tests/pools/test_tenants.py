@@ -4,6 +4,7 @@ import asyncio
 import base64
 import logging
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -107,25 +108,20 @@ async def test_no_file_log_or_metric_holds_a_prompt_an_answer_or_a_key(
     async with serving(stopped, "stats") as gone:
         away = dict.fromkeys(("assembler", "summarizer", "stats", "answers"), gone.grpc_address)
     upstreams = gateway.runtime.settings.upstreams
-    alone = await start_runtime(http_port=0, grpc_port=0, upstreams=upstreams, cluster=away)
+    apart = tmp_path / "apart"  # In a shared folder, the first router would deliver the file and remove it.
+    alone = await start_runtime(http_port=0, grpc_port=0, upstreams=upstreams, cluster=away, data_dir=apart)
     router = await cleanup.enter_async_context(serving(alone, "router"))
     body = {"model": "claude-sonnet-4-6", "max_tokens": 9, "messages": [user(PROMPT)]}
     await gateway.post(body, f"{router.url}/v1/messages")
-    [spooled] = await eventually(lambda: read_all(tmp_path.glob("usage-spool/*.usage")))
+    await eventually(lambda: any(apart.glob("usage-spool/*.usage")))
 
-    kept = [*shown, spooled, caplog.text.encode(), *read_all(tmp_path.glob("*.*"))]
+    files = [*tmp_path.glob("*.*"), *apart.rglob("*.*")]
+    kept = [*shown, caplog.text.encode(), *(file.read_bytes() for file in files)]
     assert "SUMMARY" in caplog.text and any(each.startswith(b"SQLite") for each in kept)
     for secret in (PROMPT, ANSWER, KEY, own_key):
         plain = secret.encode()
         for form in (plain, plain.hex().encode(), base64.b64encode(plain)[:12]):
             assert not any(form in each for each in kept), secret
-
-
-def read_all(paths):
-    try:
-        return [path.read_bytes() for path in paths]
-    except FileNotFoundError:  # Another router has just delivered it.
-        return []
 
 
 async def test_the_rpc_erases_a_session_and_then_a_tenant_and_nothing_else(start):
@@ -212,7 +208,7 @@ async def test_the_command_reaches_the_vectors_and_held_requests_of_a_running_ga
     await run("forget", typed=KEY)
     assert (await rows_of(gateway)).keys() <= {"daily_spending"}
     assert await gateway.metric("warmline_router_held_bytes") <= held
-    for data in read_all(tmp_path.glob("warmline.db*")):
+    for data in map(Path.read_bytes, tmp_path.glob("warmline.db*")):
         assert vector not in data and SESSION.encode() not in data
     assert (await ask(gateway, [user(f"what is {PROMPT}")], headers=FAQ)).headers[
         "x-warmline-cache"
