@@ -183,6 +183,26 @@ async def test_usage_that_is_on_its_way_to_stats_is_erased_too(start, monkeypatc
     assert await rows_of(gateway) == {}
 
 
+async def test_a_turn_that_is_erased_while_the_assembler_observes_it_leaves_nothing(start):
+    gateway, reached, erased = await start(), asyncio.Event(), asyncio.Event()
+    assembler, observe = gateway.services["assembler"], gateway.services["assembler"].observe
+
+    async def slowly(request, caller):
+        response = await observe(request, caller)
+        reached.set()
+        await erased.wait()
+        return response
+
+    assembler.observe = slowly
+    await gateway.post({"model": "claude-sonnet-4-6", "max_tokens": 500, "messages": LONG_CHAT})
+    await reached.wait()
+    await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
+    erased.set()
+    await gateway.runtime.advance_to(START + 600)
+    await save(gateway)
+    assert (await rows_of(gateway), len(gateway.provider.received)) == ({}, 1)
+
+
 @pytest.mark.parametrize("session", ["", SESSION])
 async def test_an_answer_that_arrives_after_an_erasure_is_not_stored(start, session):
     gateway = await start()

@@ -80,15 +80,26 @@ async def test_a_turn_that_was_open_does_not_bring_it_back(gateway):
     assert not await uses_summary(gateway, "diary")
 
 
-@pytest.mark.parametrize("is_deleted", [False, True])
-async def test_no_ping_carries_a_deleted_summary(start_gateway, model, clock, is_deleted):
+@pytest.mark.parametrize("deleted", ["never", "during the turn", "after the turn"])
+async def test_no_ping_carries_a_deleted_summary(start_gateway, model, clock, deleted):
     gateway = await start_gateway(model, clock=clock, summaries=SMALL, keep_warm=True, ttl="5m")
-    for _ in range(2):
-        await uses_summary(gateway, "diary")
-        await gateway.settle()
-    if is_deleted:
-        await edit(gateway, "DeleteSummary")
-        await gateway.services["router"].pipeline.erasures.listen()
+
+    async def reach(moment):
+        if moment == deleted:
+            await edit(gateway, "DeleteSummary")
+            await gateway.services["router"].pipeline.erasures.listen()
+
+    await uses_summary(gateway, "diary")
+    await gateway.settle()
+    gateway.provider.script(stall := Stall())
+    asking = asyncio.create_task(uses_summary(gateway, "diary"))
+    await eventually(stall.reached.is_set)
+    await reach("during the turn")
+    stall.release()
+    assert await asking
+    await gateway.settle()
+    await reach("after the turn")
+
     sent = len(gateway.provider.received)
     await gateway.runtime.advance_to(clock.now() + 600)
-    assert any(b"Record 1." in ping.raw for ping in gateway.provider.received[sent:]) != is_deleted
+    assert any(b"Record 1." in ping.raw for ping in gateway.provider.received[sent:]) == (deleted == "never")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 import sqlalchemy as sa
@@ -16,11 +16,12 @@ from warmline_router.turn import LONGEST_TURN_SECONDS, Turn
 _LISTEN_SECONDS = 1.0
 _SETTLE_SECONDS = 2.5  # For other processes to hear of it, and to save what they had yet to.
 _NOTICE_SECONDS = 600
+_MOST_RECENT = 10_000
 
 
 class Erasures:
     def __init__(
-        self, runtime: Runtime, let_go: Callable[[str, str], int], withdraw: Callable[[Iterable[str]], None]
+        self, runtime: Runtime, let_go: Callable[[str, str], int], withdraw: Callable[[Container[str]], None]
     ) -> None:
         """`let_go` drops what is held here of a tenant and session, and counts it; `withdraw`, summaries."""
         self._runtime, self._database = runtime, runtime.database
@@ -28,7 +29,10 @@ class Erasures:
         self._started_at = time.time()
         self._heard: set[bytes] = set()
         self._erased_at = CountedCache[tuple[str, str], float](
-            "recent_erasures", 10_000, LONGEST_TURN_SECONDS
+            "recent_erasures", _MOST_RECENT, LONGEST_TURN_SECONDS
+        )
+        self._withdrawn_at = CountedCache[str, float](
+            "withdrawn_summaries", _MOST_RECENT, LONGEST_TURN_SECONDS
         )
         runtime.every(_LISTEN_SECONDS, self.listen)
         runtime.sweep_every(_NOTICE_SECONDS, self._sweep)
@@ -53,6 +57,11 @@ class Erasures:
         keys = ((turn.tenant, ""), (turn.tenant, turn.session))
         return any(key in self._erased_at and self._erased_at[key] >= turn.arrived for key in keys)
 
+    def withdrew_summary_of(self, turn: Turn) -> bool:
+        """Another summarizer may serve it for a moment more. Later than that, an undo has brought it back."""
+        withdrawn_at = self._withdrawn_at.get(turn.context.context.summary.id)
+        return withdrawn_at is not None and turn.arrived < withdrawn_at + _SETTLE_SECONDS
+
     async def listen(self) -> None:
         recent = sa.select(erasure_notices.c.sealed).where(erasure_notices.c.posted_at > self._started_at)
         with suppress(DatabaseDown):
@@ -60,6 +69,7 @@ class Erasures:
             for sealed in notices - self._heard:
                 self._heard.add(sealed)
                 if (notice := Notice.open(self._runtime, sealed)).summaries:
+                    self._withdrawn_at.update(dict.fromkeys(notice.summaries, time.monotonic()))
                     self._withdraw(notice.summaries)
                 else:
                     self._apply(notice.tenant, notice.session)

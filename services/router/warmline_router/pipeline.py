@@ -149,11 +149,9 @@ class Pipeline:
             return
         if turn.target.self_hosted:
             self.server_metrics.servers.add(turn.target.host)
-        observed = None
-        if turn.layout:
-            observation = accounting.observation(turn, turn.layout)
-            observed = await self._peers.assembler.ask("observe", observation, turn.request.caller)
-        observed = observed or ObserveResponse()
+        observed = await self._observe(turn)
+        if self.erasures.overtook(turn):  # While the assembler was being asked.
+            return
         record = accounting.usage_record(turn, observed)
         self.outbox.add(record)
         accounting.log_line(turn, record)
@@ -161,10 +159,17 @@ class Pipeline:
         if turn.status == 200 and not turn.untouched:
             if turn.refusals:
                 HEALED.labels(turn.step).inc()
-            if turn.sent_layout:
+            if turn.sent_layout and not self.erasures.withdrew_summary_of(turn):
                 self.summaries.remember(turn)
                 self.upkeep.follow(turn, turn.sent_layout, observed)
             await self.health.learn(turn, observed.verdict)
+
+    async def _observe(self, turn: Turn) -> ObserveResponse:
+        observed = None
+        if turn.layout:
+            observation = accounting.observation(turn, turn.layout)
+            observed = await self._peers.assembler.ask("observe", observation, turn.request.caller)
+        return observed or ObserveResponse()
 
 
 def _is_stream(turn: Turn, reply: Reply) -> bool:

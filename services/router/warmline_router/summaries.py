@@ -1,7 +1,7 @@
 """The router's side of BP2 and BP3: asking for them, doing without the summarizer, and overflow."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,12 +21,11 @@ from warmline_router import accounting, outgoing
 from warmline_router.messages import Response
 from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
-from warmline_router.turn import LONGEST_TURN_SECONDS, Turn
+from warmline_router.turn import Turn
 from warmline_router.upkeep import Upkeep, compress_request
 
 _REMEMBERED_BYTES = 32 << 20
 _REMEMBERED_SECONDS = 86_400
-_MOST_WITHDRAWN = 10_000
 _DECISION_SECONDS = 2.0  # The summarizer declines at once. A job that runs longer has been taken on.
 _SHORTEST_HISTORY = 6
 _RETRY_HEADERS = {"content-type": "application/json", "retry-after": "20", "x-should-retry": "true"}
@@ -57,9 +56,6 @@ class Summaries:
             _REMEMBERED_SECONDS,
             size_of=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
         )
-        self._withdrawn = CountedCache[str, bool](
-            "withdrawn_summaries", _MOST_WITHDRAWN, LONGEST_TURN_SECONDS
-        )
 
     async def add_context(self, turn: Turn, prompt: Prompt, dry_run: bool) -> None:
         question, caller = (
@@ -82,7 +78,7 @@ class Summaries:
             self._seen.pop(key, None)
         elif (seen := self._seen.get(key)) and seen.id == summary.id:
             self._seen[key] = seen
-        elif summary.id not in self._withdrawn and len(turn.context.binding) < _REMEMBERED_BYTES // 4:
+        elif len(turn.context.binding) < _REMEMBERED_BYTES // 4:
             binding = msgspec.msgpack.decode(turn.context.binding, type=Binding)
             self._seen[key] = _Seen(summary.id, summary.text, binding)
 
@@ -90,11 +86,10 @@ class Summaries:
         for key in [key for key in self._seen if key[0] == tenant and session in ("", key[1])]:
             self._seen.pop(key, None)
 
-    def withdraw(self, ids: Iterable[str]) -> None:
+    def withdraw(self, ids: Container[str]) -> None:
         """Their user has deleted or corrected them."""
-        self._withdrawn.update(gone := dict.fromkeys(ids, True))
-        self._upkeep.withdraw(gone)
-        for key in [key for key, seen in self._seen.items() if seen.id in gone]:
+        self._upkeep.withdraw(ids)
+        for key in [key for key, seen in self._seen.items() if seen.id in ids]:
             self._seen.pop(key, None)
 
     async def overflow(self, turn: Turn, error: bytes) -> Response | None:
