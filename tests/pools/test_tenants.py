@@ -161,12 +161,14 @@ async def test_the_rpc_erases_from_services_in_other_processes(start_processes, 
     assert await rows_of(gateway) == {}
 
 
-async def test_usage_that_is_on_its_way_to_stats_is_erased_too(start, monkeypatch):
-    monkeypatch.setattr("warmline_router.outbox._PATIENCE_SECONDS", 60)
+@pytest.mark.parametrize("spooled_after", [0, 60])
+async def test_usage_that_is_on_its_way_to_stats_is_erased_too(start, monkeypatch, spooled_after):
+    monkeypatch.setattr("warmline_router.outbox._PATIENCE_SECONDS", spooled_after)
     gateway, reached, erased, recorded = await start(), asyncio.Event(), asyncio.Event(), asyncio.Event()
     stats, record_usage = gateway.services["stats"], gateway.services["stats"].record_usage
 
     async def slowly(request, caller):
+        stats.record_usage = record_usage  # So a copy from the spool overtakes this call.
         reached.set()
         with suppress(TimeoutError):
             await asyncio.wait_for(erased.wait(), 0.3)
