@@ -4,8 +4,8 @@ import asyncio
 import logging
 import os
 import re
-import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -40,9 +40,9 @@ class Recorder:
         self._waiting: list[Call] = []
         self._waiting_bytes = self._skipped = 0
         self._is_stopped = False
-        self._writing = threading.Lock()
         self._file = _open_private(path)
         runtime.closing.callback(self._file.close)
+        self._writer = runtime.closing.enter_context(ThreadPoolExecutor(1, "recorder"))
         runtime.every(_WRITE_EVERY_SECONDS, self.flush, also_at_close=True)
         log.warning("Recording requests to %s. It will hold whole conversations, unencrypted", path)
 
@@ -58,14 +58,13 @@ class Recorder:
             log.warning("The disk is too slow, so %d requests are missing from %s", self._skipped, self._path)
         calls, self._waiting, self._waiting_bytes, self._skipped = self._waiting, [], 0, 0
         if calls:
-            await asyncio.shield(asyncio.to_thread(self._write, calls))
+            await asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, calls)))
 
     def _write(self, calls: list[Call]) -> None:
-        with self._writing:
-            for line in filter(None, map(self._line, calls)):
-                if not self._is_stopped and (problem := self._append(line)):
-                    self._is_stopped = True
-                    log.warning("Recording to %s has stopped: %s", self._path, problem)
+        for line in filter(None, map(self._line, calls)):
+            if not self._is_stopped and (problem := self._append(line)):
+                self._is_stopped = True
+                log.warning("Recording to %s has stopped: %s", self._path, problem)
 
     def _append(self, line: bytes) -> str:
         """Returns what went wrong. One write for each line keeps several workers' lines whole."""

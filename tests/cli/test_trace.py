@@ -1,13 +1,18 @@
 import json
 import stat
+import threading
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import eventually
 from warmline import trace
 from warmline.errors import InvalidRequest, Misconfigured
 from warmline.recorder import Recorder
+from warmline.runtime import open_runtime
+from warmline.settings import Settings
 from warmline_cli.replay.made_up import body, say
 
 ROW = {"at": 5, "path": "/v1/messages", "headers": {"x-api-key": "k"}, "body": {"model": "m"}}
@@ -84,6 +89,22 @@ async def test_a_recording_stops_at_its_cap_with_whole_lines(start_runtime, tmp_
     await recorder.flush()
     assert len(list(trace.read(path))) == 2
     assert caplog.text.count("router.record_megabytes") == 1
+
+
+async def test_a_line_that_is_being_written_at_shutdown_is_kept(tmp_path):
+    async with open_runtime(Settings(data_dir=tmp_path)) as runtime:
+        recorder, began = Recorder(runtime, path := tmp_path / "trace"), threading.Event()
+        append = recorder._append
+
+        def slowly(line):
+            began.set()
+            time.sleep(0.3)
+            return append(line)
+
+        recorder._append = slowly
+        recorder.add("/v1/messages", {}, b"{}")
+        await eventually(began.is_set)
+    assert len(list(trace.read(path))) == 1
 
 
 async def test_a_recording_does_not_follow_a_link(start_runtime, tmp_path):
