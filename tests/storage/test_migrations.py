@@ -5,7 +5,8 @@ import importlib
 import itertools
 import pkgutil
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,14 @@ async def test_several_processes_may_migrate_at_once(database, database_url, tmp
     assert [await process.wait() for process in processes] == [0, 0, 0]
     assert await database.run(differences) == []
     assert await database.run(lambda sql: sql.scalar(sa.text("SELECT count(*) FROM usage_progress"))) == 1
+
+
+async def test_a_new_sqlite_file_opens_while_another_process_is_setting_it_up(start_runtime, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "warmline.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        asyncio.get_running_loop().call_later(0.3, other.rollback)
+        runtime = await start_runtime()
+    assert await runtime.database.run(lambda sql: sql.scalar(sa.text("PRAGMA journal_mode"))) == "wal"
 
 
 def test_every_revision_keeps_the_rows_and_the_statements_of_the_one_before(database):

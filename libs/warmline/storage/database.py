@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ _MOST_WAITING = 2000
 _PATIENCE_SECONDS = 1.0
 _LONGER_PATIENCE_SECONDS = 4.0
 _PROBE_SECONDS = 0.25
+_SQLITE_LOCK_SECONDS = 10
 _NOT_OUR_FAULT = (sa.exc.OperationalError, sa.exc.InterfaceError)
 _REFUSED = Counter("warmline_database_refused", "Transactions that were not even tried", ["reason"])
 _POSTGRES_TIMEOUTS = {  # A server that has vanished closes no connection.
@@ -156,7 +158,9 @@ def _create_engine(settings: Settings) -> sa.Engine:
         else:
             url = sa.make_url(settings.database_url.get_secret_value().strip())
         if url.get_backend_name() == "sqlite":
-            engine = sa.create_engine(url, connect_args={"timeout": 10}, hide_parameters=True)
+            engine = sa.create_engine(
+                url, connect_args={"timeout": _SQLITE_LOCK_SECONDS}, hide_parameters=True
+            )
             sa.event.listen(engine, "connect", _tune_sqlite)
             return engine
         if url.get_backend_name() not in ("postgres", "postgresql"):
@@ -184,5 +188,19 @@ def _tune_postgres(connection: Any, _record: object) -> None:
 
 
 def _tune_sqlite(connection: Any, _record: object) -> None:
+    _switch_to_wal(connection)
     # secure_delete: what a user erases must not linger in free pages.
-    connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+    connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+
+
+def _switch_to_wal(connection: sqlite3.Connection) -> None:
+    """SQLite does not wait for this one lock, which two processes want when both open a new file."""
+    deadline = time.monotonic() + _SQLITE_LOCK_SECONDS
+    while True:
+        try:
+            connection.executescript("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
