@@ -8,6 +8,7 @@ from tests.answers.client import asking, text_of, user
 from tests.support import eventually
 from warmline.settings.answers import AnswerSettings
 from warmline.v1.common_pb2 import ForgetRequest
+from warmline_answers.semantic.embedder import Embedder
 
 pytestmark = pytest.mark.usefixtures("embedder")
 
@@ -80,6 +81,11 @@ async def test_what_the_model_cannot_judge_gets_exact_matches_only(start_replica
         await client.teach(question, "So.", profile="faq")
         assert await client.answer(question, profile="faq") == "So."
         assert await client.answer(question + "?", profile="faq") is None
+
+
+def test_a_downloaded_model_loads_without_the_hub(embedder, monkeypatch):
+    monkeypatch.delattr("warmline_answers.semantic.embedder.hf_hub_download")
+    assert Embedder(AnswerSettings().embedding_model).version == embedder.version
 
 
 async def test_a_model_from_a_folder_never_uses_another_models_vectors(start_replica, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
@@ -51,8 +51,10 @@ class Embedder:
 
 
 def _fetch(model: str, name: str) -> Path:
-    folder = Path(model).expanduser()
-    return folder / name if folder.is_dir() else Path(hf_hub_download(model, name))
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder / name
+    cached = try_to_load_from_cache(model, name)  # Or every start would call the hub, and wait for it.
+    return Path(cached if isinstance(cached, str) else hf_hub_download(model, name))
 
 
 def _digest(path: Path) -> str:
