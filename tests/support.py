@@ -2,13 +2,20 @@
 
 import asyncio
 import inspect
+import itertools
+import os
 import random
 import socket
+from contextlib import suppress
 
 MASTER_KEY = "a master key for tests, and only for tests"
 START = 1_790_000_000.0
 
 _WORDS = ("amber", "bridge", "cloud", "dune", "ember", "field", "grove", "harbor", "inlet", "orchard")
+
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(random.randrange(12_000, 24_000) // _WORKERS * _WORKERS + _WORKER, _WORKERS)
 
 
 def prose(tokens, seed=0):
@@ -18,9 +25,10 @@ def prose(tokens, seed=0):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free: it is below those that the system hands out, and no other test is given it."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 async def eventually(condition, seconds=30):

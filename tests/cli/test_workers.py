@@ -22,7 +22,10 @@ async def start_two(start_processes):
 
 
 def is_gone(worker):
-    return not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+    try:
+        return worker.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 async def test_workers_share_the_port_and_the_stats_and_stop_together(start_processes):

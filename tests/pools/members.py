@@ -6,6 +6,7 @@ from uvicorn import Config
 from uvicorn.server import ServerState
 
 from tests.router.bodies import CHAT, chat_body
+from tests.support import free_port
 from warmline import asgi
 from warmline_cli.simulator import SimulatedProvider
 from warmline_cli.simulator.hosting import _Protocol
@@ -15,7 +16,7 @@ OPEN_MODEL = "llama-4"
 
 class Member:
     def __init__(self, name):
-        self.name, self.port, self.health, self.metrics = name, 0, 200, ""
+        self.name, self.port, self.health, self.metrics = name, free_port(), 200, ""
         self.provider, self.checks = SimulatedProvider(reply=lambda _: name), []
 
     @property
@@ -27,7 +28,6 @@ class Member:
         self._server = await asyncio.get_running_loop().create_server(
             lambda: _Protocol(config, self._state, {}), "127.0.0.1", self.port
         )
-        self.port = self._server.sockets[0].getsockname()[1]
 
     async def stop(self):
         self._server.close()

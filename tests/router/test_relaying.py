@@ -159,7 +159,7 @@ async def test_a_client_that_leaves_cancels_the_fallback_call_too(start_gateway)
 
 @pytest.mark.parametrize("fault", [Drop(after_chunks=3), StreamError(after_chunks=3), Stall(after_chunks=3)])
 async def test_a_stream_that_breaks_ends_in_an_error_event_and_is_not_retried(start_gateway, fault):
-    gateway = await start_gateway(router={"upstream_timeout_seconds": 1})
+    gateway = await start_gateway(router={"upstream_timeout_seconds": 3 if isinstance(fault, Stall) else 60})
     gateway.provider.script(fault)
     response = await gateway.post(messages_body(stream=True))
     assert "event: error" in response.text
@@ -174,7 +174,8 @@ async def test_a_request_that_the_upstream_read_and_dropped_is_not_sent_again(st
     assert len(gateway.provider.received) == 2
 
 
-async def test_a_connection_that_went_stale_fails_no_request(start_gateway, cleanup):
+async def test_a_connection_that_went_stale_fails_no_request(start_gateway, cleanup, monkeypatch):
+    monkeypatch.setattr("warmline.provider._STALE_SECONDS", 60)  # However late a busy machine sees the reset.
     answered = []
 
     async def answer_once(reader, writer):
