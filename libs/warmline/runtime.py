@@ -82,7 +82,11 @@ class Runtime:
 
         self._chores.append(asyncio.create_task(repeat()))
         if also_at_close:
-            self._last_chores.append(chore)
+            self.at_close(chore)
+
+    def at_close(self, chore: Callable[[], Awaitable[object]]) -> None:
+        """Run `chore` once background work has ended, before those that were added earlier."""
+        self._last_chores.append(chore)
 
     def sweep_every(self, seconds: float, sweep: Callable[[], Awaitable[object]]) -> None:
         """`every`, for a chore that deletes by age. It rests for hours after the clock has leapt ahead."""

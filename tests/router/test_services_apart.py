@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.gateway import Gateway
 from tests.router.bodies import messages_body
+from tests.router.test_healing import complete
 from tests.support import eventually, free_port
-from warmline.errors import Misconfigured, Unavailable
+from warmline.errors import Misconfigured, TimedOut, Unavailable
 from warmline.provider import Provider
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
@@ -23,6 +24,7 @@ from warmline.v1.stats_pb2 import GetPageRequest
 from warmline.v1.stats_pb2_grpc import StatsServiceStub
 from warmline_cli.servers import serving
 from warmline_cli.simulator import SimulatedProvider
+from warmline_cli.wiring import build_router
 
 
 @pytest.fixture
@@ -62,6 +64,23 @@ async def test_spooled_usage_is_encrypted_and_arrives_once_through_any_router(st
     second = await start("router")
     await eventually(lambda: not list(tmp_path.glob("usage-spool/*")))
     assert await eventually(lambda: requests_counted(second)) == 1
+
+
+async def test_a_router_that_stops_offers_its_spool_to_a_stats_that_has_just_stalled(tmp_path):
+    arrived, upstreams = [], [{"url": "http://relay.test"}]
+
+    async def stall_once(request, caller):
+        arrived.append(len(request.records))
+        if len(arrived) == 1:
+            raise TimedOut("it did not answer in time")
+
+    settings = Settings(data_dir=tmp_path, upstreams=upstreams)
+    async with open_runtime(settings, transport=SimulatedProvider().transport()) as runtime:
+        router = build_router(runtime)
+        router.services["stats"].record_usage = stall_once
+        await complete(router, messages_body())
+        await eventually(lambda: any(tmp_path.glob("usage-spool/*.usage")))
+    assert arrived == [1, 1] and not any(tmp_path.glob("usage-spool/*"))
 
 
 def self_signed(folder):

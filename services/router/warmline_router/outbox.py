@@ -37,7 +37,8 @@ class Outbox:
             runtime.settings.data_dir / "usage-spool", runtime.settings.router.spool_megabytes
         )
         self._sending, self._resending = asyncio.Lock(), asyncio.Lock()
-        runtime.every(_RETRY_SECONDS, self._resend, also_at_close=True)  # The folder may go with the pod.
+        runtime.every(_RETRY_SECONDS, self._resend)
+        runtime.at_close(self._resend_a_last_time)
         runtime.every(_BATCH_SECONDS, self._send_pending, also_at_close=True)
 
     def add(self, record: UsageRecord) -> None:
@@ -80,6 +81,11 @@ class Outbox:
                     return False
                 await asyncio.to_thread(self._spool.remove, paths)
         return not self._pending
+
+    async def _resend_a_last_time(self) -> None:
+        """The folder may go with the pod, so even a stats that has just stalled is tried."""
+        self._stats.end_rest()
+        await self._resend()
 
     def _read(self, paths: list[Path]) -> RecordUsageRequest:
         batch = RecordUsageRequest()

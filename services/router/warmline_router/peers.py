@@ -56,8 +56,11 @@ class Peer:
             self._resting_until = time.monotonic() + _REST_SECONDS
             raise TimedOut("it did not answer in time") from None
         if was_stalled:
-            self._resting_until = 0.0
+            self.end_rest()
         return response
+
+    def end_rest(self) -> None:
+        self._resting_until = 0.0
 
     async def wait_for(self, method: str, request: Message, caller: Caller) -> Any:
         """For work that may take long. Raises."""
