@@ -201,6 +201,7 @@ async def test_a_bad_schedule_stops_start_up(start_summarizer, news, line):
 
 def test_the_example_works_from_the_command_line(monkeypatch, tmp_path, file):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples/daily")
+    monkeypatch.setattr(Clock, "now", lambda _: START)  # Or midnight could fall between the two.
 
     first, second = [CliRunner().invoke(refresh_daily, ["--data-dir", str(tmp_path)]) for _ in "ab"]
 

@@ -268,8 +268,12 @@ async def test_killing_the_summarizer_mid_job_loses_nothing(start_processes, mod
         assert response.status_code == 200
         return response.headers.get("x-warmline-summary")
 
+    async def job_has_ended():  # Its summary serves a little sooner, while no other job may start.
+        return (await gateway.totals())["gateway_calls"]
+
     await summary_used(30)
-    first = await eventually(lambda: summary_used(30))
+    await eventually(job_has_ended)
+    assert (first := await summary_used(30))
     model.script(Reply("Fine."), stall := Stall())
     await summary_used(55)
     await eventually(stall.reached.is_set)
