@@ -273,7 +273,8 @@ async def test_killing_the_summarizer_mid_job_loses_nothing(start_processes, mod
 
     await summary_used(30)
     await eventually(job_has_ended)
-    assert (first := await summary_used(30))
+    first = await summary_used(30)
+    assert first
     model.script(Reply("Fine."), stall := Stall())
     await summary_used(55)
     await eventually(stall.reached.is_set)
