@@ -5,20 +5,16 @@ from importlib import import_module
 
 from warmline.errors import Misconfigured
 from warmline.hosts import Host, Hosts, is_private
-from warmline.runtime import Runtime, open_runtime
+from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline.settings.answers import SEMANTIC_PROFILES
 from warmline_cli.doctor.findings import Finding
-from warmline_cli.replay.player import throw_away
-from warmline_summarizer.compressor import Compressor
-from warmline_summarizer.daily.refresher import Refresher
-from warmline_summarizer.daily.text import DailyText
-from warmline_summarizer.store import Store
+from warmline_summarizer import configuration as summarizer
 
 
 async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
     settings = runtime.settings
-    yield await _settings(settings)
+    yield _settings(settings)
     for finding in _missing_extras(settings):
         yield finding
     place = "PostgreSQL" if runtime.database.is_postgres else runtime.database.engine.url.database
@@ -39,15 +35,9 @@ async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
         yield _upstream(host)
 
 
-async def _settings(settings: Settings) -> Finding:
-    """The summarizer checks its tables as it is built. Its parts are built in a scratch folder, and never
-    started, since a refresh may fetch sources and pay for a digest."""
+def _settings(settings: Settings) -> Finding:
     try:
-        with throw_away(settings) as scratch:
-            async with open_runtime(scratch.model_copy(update={"daily": settings.daily})) as runtime:
-                daily = DailyText(runtime)
-                Refresher(runtime, daily)
-                Compressor(runtime, Store(runtime), daily)
+        summarizer.check(settings)
     except Misconfigured as error:
         return Finding("fault", "settings", str(error))
     return Finding("ok", "settings", "valid")

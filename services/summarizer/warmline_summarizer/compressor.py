@@ -7,7 +7,7 @@ from dataclasses import replace
 from prometheus_client import Counter
 
 from warmline.auth import Caller
-from warmline.errors import Forbidden, Misconfigured, Unavailable
+from warmline.errors import Forbidden, Unavailable
 from warmline.hosts import Hosts
 from warmline.prices import context_window
 from warmline.prompt import BYTES_PER_TOKEN, Prompt, fingerprint
@@ -17,6 +17,7 @@ from warmline.summary_policy import believable, is_unasked_agent_loop, takes_sum
 from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer import wording
+from warmline_summarizer.configuration import summary_endpoint
 from warmline_summarizer.daily.text import DailyText
 from warmline_summarizer.job import Job
 from warmline_summarizer.lease import leased
@@ -39,11 +40,7 @@ class Compressor:
         self._running: set[str] = set()
         # A process that has the database to itself need not wait out the lease of its former self.
         self._holder = None if settings.replicated else "sole"
-        self._hosts, self._other_endpoint = Hosts(settings), None
-        if upstream := settings.summaries.upstream:
-            if not (model := settings.summaries.model):
-                raise Misconfigured("summaries.upstream: set `summaries.model` as well")
-            self._other_endpoint = Endpoint.configured("summaries.upstream", upstream, model, self._hosts)
+        self._hosts, self._other_endpoint = Hosts(settings), summary_endpoint(settings)
 
     def conversation(
         self, prompt: Prompt, route: Route, bound: Bound | None, ratio: float = 1

@@ -8,16 +8,16 @@ import sqlalchemy as sa
 
 from warmline.clock import Timer
 from warmline.errors import Misconfigured, Unavailable
-from warmline.hosts import Hosts
 from warmline.runtime import Runtime
 from warmline.settings.summaries import DigestSettings
 from warmline.v1.common_pb2 import PURPOSE_DAILY_DIGEST
 from warmline.v1.summarizer_pb2 import ModelCall, RefreshDailyResponse
+from warmline_summarizer.configuration import digest_endpoint
 from warmline_summarizer.daily.file import digest_of
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.daily.text import DailyText, newest_versions, versions
 from warmline_summarizer.lease import leased
-from warmline_summarizer.model import Endpoint, ask
+from warmline_summarizer.model import ask
 from warmline_summarizer.requests import standalone
 
 if TYPE_CHECKING:
@@ -37,12 +37,8 @@ class Refresher:
         self._due_at = self._planned_at = 0.0  # Whether a refresh was missed is found out at once.
         self._timer: Timer | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        if digest := settings.digest:
-            if not (settings.files or settings.urls):
-                raise Misconfigured("daily.digest: there are no `files` or `urls` to digest")
-            self._endpoint = Endpoint.configured(
-                "daily.digest.upstream", digest.upstream, digest.model, Hosts(runtime.settings)
-            )
+        if settings.digest:
+            self._endpoint = digest_endpoint(settings.digest, runtime.settings)
         if settings.has_sources:
             self._schedule = Schedule(settings.schedule, settings.time_zone)
 
