@@ -72,6 +72,14 @@ def database_url(request):
     return request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
 
 
+@pytest.fixture(autouse=True)
+def _patient_database(request, monkeypatch):
+    """A busy machine can stall this process for a second, which only a test of faults may call an outage."""
+    if not request.node.get_closest_marker("faults"):
+        for name in ("_PATIENCE_SECONDS", "_LONGER_PATIENCE_SECONDS"):
+            monkeypatch.setattr(f"warmline.storage.database.{name}", 30)
+
+
 @pytest.fixture
 async def cleanup():
     async with AsyncExitStack() as stack:
@@ -83,6 +91,7 @@ def start_runtime(tmp_path, cleanup):
     """Each call is another process, as far as storage goes: it shares only the database."""
 
     async def start(clock=None, transport=None, **overrides):
+        overrides["cluster"] = {"deadline_seconds": 20} | overrides.get("cluster", {})
         chosen = Settings(**{"data_dir": tmp_path, "master_key": MASTER_KEY} | overrides)
         return await cleanup.enter_async_context(open_runtime(chosen, clock=clock, transport=transport))
 

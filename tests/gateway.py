@@ -160,7 +160,7 @@ def start_gateway(start_runtime, cleanup):
     async def start(provider=None, *, upstreams=({},), clock=None, **settings):
         provider = provider or (SimulatedProvider(clock.now) if clock else SimulatedProvider())
         settings = {"http_port": 0, "grpc_port": 0} | settings
-        settings["cluster"] = {"grace_seconds": 1, "deadline_seconds": 20} | settings.get("cluster", {})
+        settings["cluster"] = {"grace_seconds": 1} | settings.get("cluster", {})
         runtime = await start_runtime(
             clock, upstreams=await _upstreams(provider, upstreams, cleanup), **settings
         )

@@ -38,7 +38,7 @@ def start_router(start_runtime, names, cleanup):
             upstreams=[{"url": "http://relay.test"}],
             http_port=0,
             grpc_port=0,
-            cluster=targets | {"deadline_seconds": 20} | cluster,
+            cluster=targets | cluster,
         )
         running = await cleanup.enter_async_context(serving(runtime, "router"))
         return Gateway(running.url, running.grpc_address, provider, cleanup)
