@@ -13,7 +13,7 @@ import grpc
 import rig
 from rig import CHAT, MESSAGES
 
-from warmline.rpc import MESSAGE_LIMITS
+from warmline.rpc.services import MESSAGE_LIMITS
 from warmline.v1 import answers_pb2, assembler_pb2, router_pb2, stats_pb2, summarizer_pb2
 from warmline.v1.answers_pb2_grpc import AnswersServiceStub
 from warmline.v1.assembler_pb2_grpc import AssemblerServiceStub

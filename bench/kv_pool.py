@@ -21,7 +21,7 @@ from tests.llama.servers import LlamaServer
 from tests.support import prose
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
 
 
 class Sample(NamedTuple):

@@ -24,8 +24,8 @@ from warmline.auth import Caller
 from warmline.jsonio import dumps
 from warmline.runtime import Runtime, open_runtime
 from warmline.settings import Settings
+from warmline.storage.vault import Vault
 from warmline.v1.answers_pb2 import LookupRequest, LookupResponse, StoreRequest
-from warmline.vault import Vault
 from warmline_answers.semantic.local_index import LocalIndex
 from warmline_answers.semantic.postgres_index import PostgresIndex
 from warmline_answers.service import Answers

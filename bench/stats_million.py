@@ -19,8 +19,8 @@ from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline.v1 import common_pb2 as common
 from warmline.v1 import stats_pb2 as pb
+from warmline_stats.pages.view import View
 from warmline_stats.service import Stats
-from warmline_stats.view import View
 
 NOW = 1_798_000_000
 DAY = 86_400

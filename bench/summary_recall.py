@@ -23,15 +23,15 @@ from rich.progress import track
 
 from warmline.auth import Caller
 from warmline.errors import Unavailable, WarmlineError
-from warmline.hosts import Hosts
-from warmline.prompt import Prompt
+from warmline.prompt.blocks import Prompt
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
+from warmline.upstreams.hosts import Hosts
 from warmline.v1.common_pb2 import PURPOSE_UNSPECIFIED
 from warmline.v1.summarizer_pb2 import CompressRequest, GetContextRequest
-from warmline_summarizer.model import Endpoint, ask
-from warmline_summarizer.requests import reply_limit
 from warmline_summarizer.service import Summarizer
+from warmline_summarizer.writing.model import Endpoint, ask
+from warmline_summarizer.writing.requests import reply_limit
 
 SYSTEM = "You are {1}, talking with {0}."
 QUESTION = "Step out of the conversation, and answer from it in a few words: {}"

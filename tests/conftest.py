@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, settings
 
 from tests.support import MASTER_KEY, free_port
-from warmline.rpc import MESSAGE_LIMITS, add_service
+from warmline.rpc.services import MESSAGE_LIMITS, add_service
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 

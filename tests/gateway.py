@@ -28,9 +28,9 @@ import httpx
 import pytest
 
 from tests.support import MASTER_KEY, eventually, free_port
-from warmline.rpc import MESSAGE_LIMITS
+from warmline.rpc.services import MESSAGE_LIMITS
 from warmline.v1.router_pb2_grpc import RouterServiceStub
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
 from warmline_cli.simulator import SimulatedProvider
 
 KEY = "sk-test-key"

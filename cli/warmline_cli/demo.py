@@ -22,7 +22,7 @@ from warmline_cli.replay.display import money
 from warmline_cli.replay.made_up import DAY, HOUR, Dice, Request, body, clock_line, plainly, write_trace
 from warmline_cli.replay.meter import Meter
 from warmline_cli.replay.player import open_player
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
 from warmline_cli.simulator import SimulatedProvider
 from warmline_summarizer.daily.file import FILE_NAME
 

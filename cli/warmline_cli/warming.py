@@ -11,13 +11,13 @@ from warmline import dialects, jsonio, trace
 from warmline.auth import CREDENTIAL_HEADERS
 from warmline.dialects.shapes import as_object
 from warmline.errors import InvalidRequest, Unauthenticated, Unavailable
-from warmline.hosts import ENDPOINTS
 from warmline.jsonio import Json
-from warmline.prices import PriceList, written_tokens
-from warmline.profiles import profile_for
-from warmline.prompt import Prompt
-from warmline.provider import Provider, Reply
+from warmline.models.prices import PriceList, written_tokens
+from warmline.models.profiles import profile_for
+from warmline.prompt.blocks import Prompt
 from warmline.settings import Settings
+from warmline.upstreams.client import Provider, Reply
+from warmline.upstreams.hosts import ENDPOINTS
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, DIALECT_RESPONSES, Usage
 
 _SHORTEST_REPLY = 16  # Reasoning models accept no less, and a single token would mark a side request.

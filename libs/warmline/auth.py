@@ -14,7 +14,7 @@ from warmline.bounds import CountedCache
 from warmline.errors import NotFound, Unauthenticated
 from warmline.settings import Settings
 from warmline.storage.database import Database, DatabaseDown, metadata
-from warmline.vault import Vault
+from warmline.storage.vault import Vault
 
 GATEWAY_KEY_PREFIX = "wl-"
 LOCAL_TENANT = "local"

@@ -13,17 +13,17 @@ from warmline.auth import Gate
 from warmline.clock import Clock, VirtualClock
 from warmline.complaints import Complaints
 from warmline.errors import WarmlineError
-from warmline.prices import PriceList
+from warmline.models.prices import PriceList
 from warmline.settings import Settings
 from warmline.storage.database import Database
 from warmline.storage.leases import Leases
 from warmline.storage.schema import migrate
-from warmline.vault import Vault, master_key, unlock
+from warmline.storage.vault import Vault, master_key, unlock
 
 if TYPE_CHECKING:
     import httpx
 
-    from warmline.provider import Provider
+    from warmline.upstreams.client import Provider
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Runtime:
 
     @cached_property
     def provider(self) -> "Provider":
-        from warmline.provider import Provider  # Slow to import, and only some services call out.
+        from warmline.upstreams.client import Provider  # Slow to import, and only some services call out.
 
         provider = Provider(self._transport)
         self.closing.push_async_callback(provider.close)

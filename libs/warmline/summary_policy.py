@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from itertools import groupby
 
-from warmline.prompt import Prompt, tokens_in
+from warmline.prompt.blocks import Prompt, tokens_in
 from warmline.settings import Settings
 from warmline.v1.common_pb2 import Options
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_UNSPECIFIED, URGENCY_WHEN_IDLE, Urgency

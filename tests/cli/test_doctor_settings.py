@@ -47,7 +47,7 @@ def test_checking_the_daily_settings_refreshes_nothing(doctor, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "module", "extra", "exit_code"),
     [
-        ('cluster.traces_endpoint = "http://127.0.0.1:1"', "warmline.tracing", "`otel`", 1),
+        ('cluster.traces_endpoint = "http://127.0.0.1:1"', "warmline.rpc.tracing", "`otel`", 1),
         ('answers.tenants.support.profile = "faq"', "warmline_answers.semantic.cache", "`semantic`", 0),
     ],
 )

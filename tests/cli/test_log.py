@@ -6,7 +6,7 @@ import sys
 SERVE = """
 import logging
 from warmline.settings import Settings
-from warmline_cli import process
+from warmline_cli.serving import process
 
 async def serve(settings, role):
     for name in ("httpx", "httpx2", "warmline"):

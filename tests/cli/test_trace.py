@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from tests.support import eventually
 from warmline import trace
 from warmline.errors import InvalidRequest, Misconfigured
-from warmline.recorder import Recorder
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline_cli.replay.made_up import body, say
+from warmline_router.http.recorder import Recorder
 
 ROW = {"at": 5, "path": "/v1/messages", "headers": {"x-api-key": "k"}, "body": {"model": "m"}}
 SECRET = "sk-secret-0123456789abcdef"

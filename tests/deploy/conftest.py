@@ -10,9 +10,9 @@ import yaml
 
 from tests.deploy.names import Names
 from tests.gateway import Gateway
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
+from warmline_cli.serving.wiring import BEHIND_THE_ROUTER
 from warmline_cli.simulator import SimulatedProvider
-from warmline_cli.wiring import BEHIND_THE_ROUTER
 
 ROOT = Path(__file__).parents[2]
 

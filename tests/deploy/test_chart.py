@@ -12,8 +12,8 @@ from tests.deploy.certificates import Authority
 from tests.deploy.containers import Container, check_every_service_answers
 from tests.deploy.names import new_address
 from tests.support import MASTER_KEY
+from warmline_cli.serving.wiring import SERVICES
 from warmline_cli.simulator import SimulatedProvider
-from warmline_cli.wiring import SERVICES
 
 EVERYTHING = "ci/everything.yaml"
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")

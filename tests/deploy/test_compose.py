@@ -7,8 +7,8 @@ import yaml
 
 from tests.deploy.containers import DEPLOY, Container, check_every_service_answers
 from tests.support import MASTER_KEY
+from warmline_cli.serving.wiring import SERVICES
 from warmline_cli.simulator import SimulatedProvider
-from warmline_cli.wiring import SERVICES
 
 DOT_ENV = {"WARMLINE_MASTER_KEY": MASTER_KEY, "POSTGRES_PASSWORD": "unchecked"}
 

@@ -103,7 +103,7 @@ import asyncio, sys
 sys.modules["opentelemetry"] = None
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
 
 async def serve(**cluster):
     settings = Settings(data_dir=".", http_port=0, grpc_port=0, cluster=cluster)

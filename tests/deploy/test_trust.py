@@ -11,8 +11,8 @@ from tests.summarizer.chats import THRESHOLD, Chat
 from warmline.auth import Caller
 from warmline.v1 import answers_pb2, stats_pb2, summarizer_pb2
 from warmline.v1.common_pb2 import DIALECT_MESSAGES, ForgetRequest, Route
+from warmline_cli.serving.wiring import SERVICES
 from warmline_cli.simulator import Fail, SimulatedProvider
-from warmline_cli.wiring import SERVICES
 
 CONFIGURED_KEY = "sk-configured"
 METHODS = [method for service in SERVICES.values() for method in service.descriptor.methods]

@@ -11,7 +11,7 @@ from tests.dialects.samples import MESSAGE, MESSAGES_STREAM, damaged, encode, qu
 from warmline import jsonio
 from warmline.dialects import chat_to_messages, read_reply, typed_request
 from warmline.errors import InvalidRequest
-from warmline.profiles import profile_for
+from warmline.models.profiles import profile_for
 from warmline.v1 import common_pb2 as pb
 
 NEW, OLD = "claude-opus-5-5", "claude-sonnet-4-5"

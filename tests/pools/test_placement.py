@@ -11,11 +11,11 @@ from tests.pools.members import OPEN_MODEL, named, pool_of, send_turn, served_by
 from tests.router.bodies import CHAT, CLAUDE, chat_body
 from tests.support import START, eventually
 from warmline.clock import VirtualClock
-from warmline.hosts import Hosts
 from warmline.settings import Settings
+from warmline.upstreams.hosts import Hosts
 from warmline.v1.common_pb2 import DIALECT_CHAT
 from warmline_cli.simulator import Drop, Fail, Stall
-from warmline_router.placement import first_with_room, ranked
+from warmline_router.routing.ranking import first_with_room, ranked
 
 FIVE = Hosts(Settings(upstreams=[{"url": f"http://gpu-{n}"} for n in range(5)])).pool(
     OPEN_MODEL, DIALECT_CHAT

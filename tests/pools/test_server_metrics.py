@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.pools.members import pool_of, served_by
-from warmline_router.server_metrics import Reading, parse
+from warmline_router.reporting.server_metrics import Reading, parse
 
 VLLM = """# TYPE vllm:prefix_cache_hits_total counter
 vllm:prefix_cache_hits_total{engine="0"} 500.0

@@ -18,7 +18,7 @@ from tests.support import START, eventually, prose
 from warmline.clock import VirtualClock
 from warmline.storage.database import metadata
 from warmline.v1.common_pb2 import ForgetRequest
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
 from warmline_cli.simulator import SimulatedProvider, Stall
 
 PROMPT, ANSWER, SESSION = "xylophone-prompt", "quokka-answer", "diary"
@@ -163,7 +163,7 @@ async def test_the_rpc_erases_from_services_in_other_processes(start_processes, 
 
 @pytest.mark.parametrize("spooled_after", [0, 60])
 async def test_usage_that_is_on_its_way_to_stats_is_erased_too(start, monkeypatch, spooled_after):
-    monkeypatch.setattr("warmline_router.outbox._PATIENCE_SECONDS", spooled_after)
+    monkeypatch.setattr("warmline_router.reporting.outbox._PATIENCE_SECONDS", spooled_after)
     gateway, reached, erased, recorded = await start(), asyncio.Event(), asyncio.Event(), asyncio.Event()
     stats, record_usage = gateway.services["stats"], gateway.services["stats"].record_usage
 

@@ -17,8 +17,8 @@ from warmline.errors import InvalidRequest
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline.v1.router_pb2 import CompleteRequest
+from warmline_cli.serving.wiring import build_router
 from warmline_cli.simulator import Fail, Ledger, Quirks, Reply, SimulatedProvider, ToolCall
-from warmline_cli.wiring import build_router
 from warmline_router.service import Router
 
 DAY = 86_400

@@ -4,8 +4,8 @@ import httpx
 import pytest
 
 from tests.gateway import KEY
-from warmline_cli.wiring import build_router
-from warmline_router.http_app import HttpApp
+from warmline_cli.serving.wiring import build_router
+from warmline_router.http.app import HttpApp
 
 
 def listing(*names):

@@ -10,12 +10,12 @@ from tests.router.bodies import CHAT, CLAUDE, chat_body, messages_body
 from tests.support import START
 from warmline.clock import VirtualClock
 from warmline.errors import InvalidRequest, Misconfigured
-from warmline.hosts import Hosts
 from warmline.settings import Settings, load_settings
+from warmline.upstreams.hosts import Hosts
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline.v1.router_pb2 import CompleteRequest
+from warmline_cli.serving.wiring import build_router
 from warmline_cli.simulator import SimulatedProvider
-from warmline_cli.wiring import build_router
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,14 @@ from tests.router.bodies import messages_body
 from tests.router.test_healing import complete
 from tests.support import eventually, free_port
 from warmline.errors import Misconfigured, TimedOut, Unavailable
-from warmline.provider import Provider
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
+from warmline.upstreams.client import Provider
 from warmline.v1.stats_pb2 import GetPageRequest
 from warmline.v1.stats_pb2_grpc import StatsServiceStub
-from warmline_cli.servers import serving
+from warmline_cli.serving.servers import serving
+from warmline_cli.serving.wiring import build_router
 from warmline_cli.simulator import SimulatedProvider
-from warmline_cli.wiring import build_router
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from tests.gateway import METADATA
 from tests.router.bodies import CLAUDE, messages_body, ttls_in
 from tests.support import START, prose
 from warmline.clock import VirtualClock
-from warmline.profiles import profile_for
-from warmline.prompt import Prompt
+from warmline.models.profiles import profile_for
+from warmline.prompt.blocks import Prompt
 from warmline.v1.common_pb2 import DIALECT_MESSAGES, ForgetRequest
 from warmline_cli.simulator import Ledger, SimulatedProvider
-from warmline_router.pings import ping_bodies
+from warmline_router.background.pings import ping_bodies
 
 DAY = 86_400
 SUMMARY = "The user and the assistant talked about the harbor. " + prose(150, 3)

@@ -11,7 +11,7 @@ from tests.deploy.certificates import Authority
 from tests.gateway import KEY
 from tests.router.bodies import messages_body
 from tests.support import free_port
-from warmline import provider
+from warmline.upstreams import client as provider
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\nconnection: close\r\n\r\n{}"
 

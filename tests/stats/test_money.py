@@ -2,12 +2,12 @@ import pytest
 from pytest import approx
 
 from tests.stats.records import PRICES, M, call, usage
-from warmline.prices import PriceList
+from warmline.models.prices import PriceList
 from warmline.settings.stats import PriceOverride
 from warmline.v1 import common_pb2 as common
 from warmline.v1 import stats_pb2 as pb
-from warmline_stats.accounting import tally_of
-from warmline_stats.tally import added_up, totals_of
+from warmline_stats.usage.accounting import tally_of
+from warmline_stats.usage.tally import added_up, totals_of
 
 PRICE_LIST = PriceList({name: PriceOverride(**rates) for name, rates in PRICES.items()})
 BLOCKS = [

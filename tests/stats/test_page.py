@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright, expect
 from tests.stats.chats import Chat
 from tests.stats.records import PRICES, Books, M, call, usage
 from warmline.v1 import common_pb2 as common
-from warmline_stats.drawing import block_bars
+from warmline_stats.pages.drawing import block_bars
 
 PATIENCE_MS = 30_000
 

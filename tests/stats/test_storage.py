@@ -17,7 +17,7 @@ from warmline.errors import Forbidden, InvalidRequest
 from warmline.v1 import common_pb2 as common
 from warmline.v1 import stats_pb2 as pb
 from warmline.v1.stats_pb2_grpc import StatsServiceStub
-from warmline_stats import tables, tiers
+from warmline_stats.usage import tables, tiers
 
 ANN, BOB = Caller("ann"), Caller("bob")
 NAMES = ("tenant", "model", "upstream", "session")

@@ -23,7 +23,7 @@ from tests.support import eventually
 from warmline.settings import Settings
 from warmline.storage import schema
 from warmline.storage.database import Database, DatabaseDown, metadata
-from warmline_cli.wiring import SERVICES
+from warmline_cli.serving.wiring import SERVICES
 
 HISTORY = Path(warmline_migrations.__file__).parent
 REVISIONS = sorted(path.name[:4] for path in HISTORY.glob("versions/[0-9]*.py"))

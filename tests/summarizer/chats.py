@@ -6,7 +6,7 @@ import httpx
 
 from tests.support import prose
 from warmline.jsonio import dumps
-from warmline.prompt import Prompt, parts_of, text_part
+from warmline.prompt.blocks import Prompt, parts_of, text_part
 from warmline.v1.common_pb2 import DIALECT_MESSAGES, Options, Route
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, GetContextRequest
 

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.summarizer.chats import MARKER, Chat, assistant, exchange, history_of, tool_round, user
-from warmline.prompt import Prompt, text_part
-from warmline.summary_binding import History
+from warmline.prompt.blocks import Prompt, text_part
+from warmline.prompt.summary_binding import History
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
-from warmline_summarizer.requests import has_open_tool_call
+from warmline_summarizer.writing.requests import has_open_tool_call
 
 MESSAGES = history_of(12)
 NOTE = {"role": "system", "content": "[Author's note: keep it light.]"}

@@ -5,7 +5,7 @@ import pytest
 
 from tests.summarizer.chats import THRESHOLD, UPSTREAM, Chat, assistant, exchange, tool_round, user
 from tests.support import START, eventually, prose
-from warmline.prices import prompt_tokens, written_tokens
+from warmline.models.prices import prompt_tokens, written_tokens
 from warmline.v1.common_pb2 import PURPOSE_SUMMARY, Route
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_UNSPECIFIED, URGENCY_WHEN_IDLE
 from warmline_cli.simulator import Drop, Fail, Reply, Stall, ToolCall

@@ -24,7 +24,7 @@ def forget(tenant: str | None, session: str | None, **flags: Any) -> None:
     async def work(runtime: "Runtime") -> int:
         from warmline.auth import Caller
         from warmline.v1.common_pb2 import ForgetRequest
-        from warmline_cli.wiring import build_router
+        from warmline_cli.serving.wiring import build_router
 
         caller = Caller(tenant or await runtime.gate.tenant_of(key))
         request = ForgetRequest(session=session or "")

@@ -20,7 +20,7 @@ def hosts(action: str, upstream: str | None, tenant: str | None, **flags: Any) -
     """List what upstreams were seen to refuse, or clear it so that they are tried again."""
 
     async def work(runtime: "Runtime") -> None:
-        from warmline_router.host_health import Finding, HostHealth
+        from warmline_router.routing.host_health import Finding, HostHealth
 
         def is_chosen(finding: Finding) -> bool:
             return upstream in (None, finding.upstream)

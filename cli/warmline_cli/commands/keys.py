@@ -98,7 +98,7 @@ def rotate_master(finish: bool, **flags: Any) -> None:
     """
 
     async def work(runtime: "Runtime") -> str:
-        from warmline import vault
+        from warmline.storage import vault
 
         settings, database = runtime.settings, runtime.database
         if finish:

@@ -7,8 +7,8 @@ import click
 from warmline_cli.options import settings_from, storage_options
 
 if TYPE_CHECKING:
-    from warmline.hosts import Host
-    from warmline_router.server_metrics import Reading
+    from warmline.upstreams.hosts import Host
+    from warmline_router.reporting.server_metrics import Reading
 
 
 @click.command(short_help="Show self-hosted servers' KV cache figures.")
@@ -18,8 +18,8 @@ def pools(**flags: Any) -> None:
     """Show what each self-hosted server publishes about its KV cache."""
     import asyncio
 
-    from warmline.hosts import Hosts, is_private
-    from warmline_router.server_metrics import FIGURES
+    from warmline.upstreams.hosts import Hosts, is_private
+    from warmline_router.reporting.server_metrics import FIGURES
 
     def is_server(host: "Host") -> bool:
         chosen = host.settings.self_hosted
@@ -37,8 +37,8 @@ def pools(**flags: Any) -> None:
 async def _read_all(servers: "list[Host]") -> "list[Reading]":
     import asyncio
 
-    from warmline.provider import Provider
-    from warmline_router.server_metrics import read
+    from warmline.upstreams.client import Provider
+    from warmline_router.reporting.server_metrics import read
 
     provider = Provider()
     try:

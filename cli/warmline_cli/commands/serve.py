@@ -24,8 +24,8 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
     def command(**flags: Any) -> None:
         settings = settings_from(**flags)
 
-        from warmline_cli.process import run
-        from warmline_cli.workers import run_workers
+        from warmline_cli.serving.process import run
+        from warmline_cli.serving.workers import run_workers
 
         if settings.workers == 1:
             run(settings, role)

@@ -11,8 +11,8 @@ from warmline_cli.options import run_with_runtime, storage_options
 if TYPE_CHECKING:
     from warmline.auth import Caller
     from warmline.runtime import Runtime
+    from warmline_stats.pages.view import View
     from warmline_stats.service import Stats
-    from warmline_stats.view import View
 
 
 @click.command()
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 def stats(config: Any, data_dir: Any, as_json: bool, as_csv: bool, **query: Any) -> None:
     """Show what caching saved, and why requests missed."""
     from warmline.auth import LOCAL_TENANT, Caller
+    from warmline_stats.pages.view import View
     from warmline_stats.service import Stats
-    from warmline_stats.view import View
 
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
@@ -58,7 +58,7 @@ def stats(config: Any, data_dir: Any, as_json: bool, as_csv: bool, **query: Any)
 async def _print_report(service: "Stats", view: "View", caller: "Caller", as_json: bool) -> None:
     from rich.console import Console, Group
 
-    from warmline_stats import export, terminal
+    from warmline_stats.pages import export, terminal
 
     figures = await service.get_stats(view.stats_request(), caller)
     recent = await service.list_requests(view.list_request(), caller)
@@ -69,7 +69,7 @@ async def _print_report(service: "Stats", view: "View", caller: "Caller", as_jso
 
 
 async def _export_groups(service: "Stats", view: "View", caller: "Caller") -> None:
-    from warmline_stats import export
+    from warmline_stats.pages import export
 
     figures = await service.get_stats(view.stats_request(), caller)
     export.write_groups(sys.stdout, view.by, figures.groups)
@@ -78,7 +78,7 @@ async def _export_groups(service: "Stats", view: "View", caller: "Caller") -> No
 
 
 async def _export_calls(service: "Stats", view: "View", caller: "Caller") -> None:
-    from warmline_stats import export
+    from warmline_stats.pages import export
 
     request = view.list_request()
     while True:

@@ -31,7 +31,7 @@ def list_(tenant: str | None, **flags: Any) -> None:
     from rich.table import Column, Table
 
     from warmline.v1.summarizer_pb2 import ListSummariesRequest
-    from warmline_summarizer.editor import Editor
+    from warmline_summarizer.summaries.editor import Editor
 
     headings = ("Tenant", "Session", "Messages", "Written (UTC)")
     table = Table(
@@ -106,7 +106,7 @@ def delete(session: str, tenant: str | None, **flags: Any) -> None:
 
 
 def _call(method: str, request: Any, tenant: str | None, flags: dict[str, Any]) -> Any:
-    from warmline_summarizer.editor import Editor
+    from warmline_summarizer.summaries.editor import Editor
 
     async def call(runtime: "Runtime") -> Any:
         editor = Editor(runtime)

@@ -46,7 +46,7 @@ def warm(
     import asyncio
 
     from warmline_cli import warming
-    from warmline_cli.wiring import ROUTER
+    from warmline_cli.serving.wiring import ROUTER
 
     settings, key = settings_from(**flags), os.environ.get("WARMLINE_KEY", "").strip()
     url = (

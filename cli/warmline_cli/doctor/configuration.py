@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Iterator
 from importlib import import_module
 
 from warmline.errors import Misconfigured
-from warmline.hosts import Host, Hosts, is_private
 from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline.settings.answers import SEMANTIC_PROFILES
+from warmline.upstreams.hosts import Host, Hosts, is_private
 from warmline_cli.doctor.findings import Finding
 from warmline_summarizer import configuration as summarizer
 
@@ -44,7 +44,7 @@ def _settings(settings: Settings) -> Finding:
 
 
 def _missing_extras(settings: Settings) -> Iterator[Finding]:
-    if settings.cluster.traces_endpoint and not _loads("warmline.tracing"):
+    if settings.cluster.traces_endpoint and not _loads("warmline.rpc.tracing"):
         yield Finding("fault", "extras", "cluster.traces_endpoint: traces need the `otel` extra")
     by_meaning = any(each.profile in SEMANTIC_PROFILES for each in settings.answers.tenants.values())
     if by_meaning and not _loads("warmline_answers.semantic.cache"):

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
-from warmline.hosts import MODES, Host, Target, target_for
-from warmline.prices import prompt_tokens, written_tokens
+from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.upstreams.hosts import MODES, Host, Target, target_for
 from warmline.v1 import common_pb2 as pb
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import REPEATS, Evidence

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from warmline import dialects
 from warmline.errors import Unavailable
-from warmline.hosts import Target
 from warmline.jsonio import Json, dumps
-from warmline.profiles import ModelProfile, profile_for
-from warmline.provider import Provider
+from warmline.models.profiles import ModelProfile, profile_for
+from warmline.upstreams.client import Provider
+from warmline.upstreams.hosts import Target
 from warmline.v1 import common_pb2 as pb
 
 REPEATS = 4  # A relay that rotates over its backends misses on at least one of these.

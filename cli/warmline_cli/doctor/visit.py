@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 import click
 
 from warmline.errors import Unavailable
-from warmline.hosts import Host, Hosts
 from warmline.runtime import Runtime
+from warmline.upstreams.hosts import Host, Hosts
 from warmline.v1.common_pb2 import DIALECT_UNSPECIFIED, Usage
 from warmline_cli.doctor import configuration, diagnosis
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
-from warmline_stats.wording import dollars, printable
+from warmline_stats.pages.wording import dollars, printable
 
 _COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
 

@@ -9,11 +9,11 @@ import httpx
 from warmline.auth import LOCAL_TENANT, Caller
 from warmline.clock import VirtualClock
 from warmline.errors import Misconfigured
-from warmline.prices import PriceList
-from warmline.prompt import BYTES_PER_TOKEN
-from warmline.provider import Network
+from warmline.models.prices import PriceList
+from warmline.prompt.blocks import BYTES_PER_TOKEN
 from warmline.settings import LOOPBACK_HOSTS, Settings
 from warmline.trace import PSEUDONYM, Call
+from warmline.upstreams.client import Network
 from warmline.v1.stats_pb2 import GetStatsRequest, Totals
 from warmline_cli.replay.player import Failure, open_player, throw_away
 from warmline_cli.replay.survey import Survey

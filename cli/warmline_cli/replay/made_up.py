@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmline import jsonio
 from warmline.jsonio import Json
-from warmline.prompt import BYTES_PER_TOKEN
+from warmline.prompt.blocks import BYTES_PER_TOKEN
 
 MODEL = "claude-sonnet-4-6"
 MINUTE, HOUR, DAY = 60, 3600, 86_400

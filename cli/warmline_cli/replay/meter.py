@@ -9,8 +9,8 @@ import httpx
 
 from warmline.clock import Clock
 from warmline.jsonio import Json
-from warmline.prices import PriceList, Rates
-from warmline.profiles import profile_for
+from warmline.models.prices import PriceList, Rates
+from warmline.models.profiles import profile_for
 from warmline.settings import Settings
 from warmline.settings.upstreams import Upstream
 from warmline_cli import simulator

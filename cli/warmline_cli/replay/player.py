@@ -19,8 +19,8 @@ from warmline.settings import Settings
 from warmline.settings.cluster import ClusterSettings
 from warmline.settings.summaries import DailySettings
 from warmline.trace import Call
-from warmline_cli.wiring import build_router
-from warmline_router.http_app import HttpApp
+from warmline_cli.serving.wiring import build_router
+from warmline_router.http.app import HttpApp
 from warmline_router.service import Router
 from warmline_summarizer.daily.file import FILE_NAME
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import asdict
 
 from warmline.jsonio import Json
-from warmline.prices import PriceList
-from warmline.profiles import profile_for
+from warmline.models.prices import PriceList
+from warmline.models.profiles import profile_for
 from warmline.settings import Settings
 from warmline.settings.summaries import SummarySettings
 from warmline_cli.replay.meter import ARRIVED, AUTOMATIC, NO_CACHING, USUAL_UPSTREAMS, Bill

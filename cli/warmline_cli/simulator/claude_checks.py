@@ -2,7 +2,7 @@
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.profiles import profile_for
+from warmline.models.profiles import profile_for
 from warmline_cli.simulator.claude_prompt import IGNORES_SYSTEM_MESSAGES, THINKING, Turn, last_question
 
 CLEAR_AT_BETA = "mid-conversation-system-clear-at-2026-08-21"

@@ -8,7 +8,7 @@ from functools import partial
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.profiles import profile_for
+from warmline.models.profiles import profile_for
 from warmline_cli.simulator import claude_checks, claude_prompt, openai_prompt, openrouter, thinking
 from warmline_cli.simulator.backends import Backends
 from warmline_cli.simulator.cache import Cache, Writes, bill_automatically, bill_breakpoints, bill_markers

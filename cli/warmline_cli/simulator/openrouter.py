@@ -3,7 +3,7 @@
 from xxhash import xxh3_64_hexdigest
 
 from warmline.jsonio import Json, dumps, loads
-from warmline.profiles import profile_for
+from warmline.models.profiles import profile_for
 from warmline_cli.simulator.claude_prompt import blocks_of, unmarked
 from warmline_cli.simulator.openai_prompt import SYSTEM_ROLES
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.profiles import profile_for
+from warmline.models.profiles import profile_for
 from warmline_cli.simulator.claude_prompt import THINKING, Turn, blocks_of, unmarked
 
 ISSUER = "simulated"

@@ -25,13 +25,13 @@ Stored answers:
     as_stream(reply, dialect, include_usage=...) -> bytes   `InvalidRequest` if nested too deeply to write
 """
 
-from warmline.dialects.chat_request import chat_to_messages
 from warmline.dialects.error_formats import error_body, error_event, translate_error
 from warmline.dialects.outcome import Outcome
 from warmline.dialects.replies import models_to_chat, read_reply, reply_text
 from warmline.dialects.sse import StreamReader
 from warmline.dialects.stored import as_stream, fold_stream
 from warmline.dialects.streams import open_stream
+from warmline.dialects.translate.request import chat_to_messages
 from warmline.dialects.typed import typed_request
 
 __all__ = [

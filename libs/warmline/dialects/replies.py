@@ -3,9 +3,9 @@
 from datetime import datetime
 
 from warmline import jsonio
-from warmline.dialects.chat_reply import joined_text, message_to_chat
 from warmline.dialects.outcome import Outcome, note_completion, note_end, note_message, note_response
 from warmline.dialects.shapes import as_object, as_objects, as_text, parse
+from warmline.dialects.translate.reply import joined_text, message_to_chat
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, Dialect
 
 _READERS = {DIALECT_CHAT: note_completion, DIALECT_RESPONSES: note_response}

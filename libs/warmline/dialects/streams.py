@@ -9,11 +9,11 @@ from typing import Literal
 
 import msgspec
 
-from warmline.dialects.chat_stream import MessagesToChat
 from warmline.dialects.message_events import MessageEvents
 from warmline.dialects.outcome import note_completion, note_end, note_failure, note_response
 from warmline.dialects.shapes import as_object, as_objects, parse
 from warmline.dialects.sse import StreamReader, event_data, take_events
+from warmline.dialects.translate.stream import MessagesToChat
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, Dialect
 
 # JSON holds no raw line break, so a model's text cannot imitate these.

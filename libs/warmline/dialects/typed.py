@@ -1,8 +1,8 @@
 """The typed `Conversation` as provider JSON."""
 
 from warmline import jsonio
-from warmline.dialects.chat_content import text_block
-from warmline.dialects.chat_reply import chat_tool_call
+from warmline.dialects.translate.content import text_block
+from warmline.dialects.translate.reply import chat_tool_call
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 from warmline.v1.common_pb2 import (

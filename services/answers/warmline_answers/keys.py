@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from warmline.jsonio import Json, dumps
-from warmline.prompt import MARKER_FIELDS, Prompt, parts_of
+from warmline.prompt.blocks import MARKER_FIELDS, Prompt, parts_of
 from warmline.v1.answers_pb2 import LookupRequest
 from warmline.v1.common_pb2 import DIALECT_CHAT
 

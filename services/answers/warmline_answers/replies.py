@@ -2,7 +2,7 @@
 
 from warmline.dialects import read_reply, reply_text
 from warmline.dialects.shapes import as_object, as_objects, parse
-from warmline.prompt import THINKING_KINDS
+from warmline.prompt.blocks import THINKING_KINDS
 from warmline.v1.common_pb2 import Dialect
 
 _PLAIN_BLOCKS = ("text", *THINKING_KINDS)

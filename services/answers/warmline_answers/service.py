@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge
 from warmline.auth import Caller
 from warmline.dialects import read_reply
 from warmline.errors import InvalidRequest
-from warmline.prompt import Prompt
+from warmline.prompt.blocks import Prompt
 from warmline.runtime import Runtime
 from warmline.settings.answers import MOST_TAGS, SEMANTIC_PROFILES, profile_named
 from warmline.v1 import answers_pb2 as pb

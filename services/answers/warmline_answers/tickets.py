@@ -4,7 +4,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 
 from warmline.errors import Forbidden
-from warmline.vault import Vault
+from warmline.storage.vault import Vault
 
 TICKET_SECONDS = 3600
 

@@ -3,17 +3,18 @@
 import msgspec
 from msgspec.structs import replace
 
-from warmline.prompt import fingerprint
+from warmline.prompt.blocks import fingerprint
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
-from warmline_assembler import churn, strategy, timing
-from warmline_assembler.clients import is_side_request
-from warmline_assembler.draft import Draft, landmarks
-from warmline_assembler.entries import Forecast, Prefixes, forecast, with_entries
-from warmline_assembler.layout import Injected, Layout, lay_out
-from warmline_assembler.markers import own_markers
-from warmline_assembler.memory import Memory, Past
-from warmline_assembler.records import common_start, id_of, id_of_all, unpack
+from warmline_assembler.conversations.clients import is_side_request
+from warmline_assembler.conversations.memory import Memory, Past
+from warmline_assembler.conversations.records import common_start, id_of, id_of_all, unpack
+from warmline_assembler.layout.steps import Injected, Layout, lay_out
+from warmline_assembler.learning import churn, timing
+from warmline_assembler.markers import strategy
+from warmline_assembler.markers.draft import Draft, landmarks
+from warmline_assembler.markers.entries import Forecast, Prefixes, forecast, with_entries
+from warmline_assembler.markers.slots import own_markers
 from warmline_assembler.response import respond
 from warmline_assembler.turn import Turn
 

@@ -2,19 +2,19 @@
 
 import msgspec
 
-from warmline.notes import SCOPED_BETA, with_notes
-from warmline.prompt import Prompt, fingerprint, marker_of, without_marker
-from warmline.thinking import DROP_BLOCK_BETA, with_betas
+from warmline.dialects.thinking import DROP_BLOCK_BETA, with_betas
+from warmline.prompt.blocks import Prompt, fingerprint, marker_of, without_marker
+from warmline.prompt.notes import SCOPED_BETA, with_notes
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline_assembler import pins
-from warmline_assembler.block_map import block_map
-from warmline_assembler.draft import Draft
-from warmline_assembler.entries import Forecast
-from warmline_assembler.feedback import Receipt
-from warmline_assembler.markers import Markers, in_block_form, markable_by, with_markers
-from warmline_assembler.records import Conversation, id_of
-from warmline_assembler.verdicts import Expectation, cause_of_miss
+from warmline_assembler.conversations.records import Conversation, id_of
+from warmline_assembler.layout.block_map import block_map
+from warmline_assembler.learning.feedback import Receipt
+from warmline_assembler.learning.verdicts import Expectation, cause_of_miss
+from warmline_assembler.markers.draft import Draft
+from warmline_assembler.markers.entries import Forecast
+from warmline_assembler.markers.slots import Markers, in_block_form, markable_by, with_markers
 
 _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs more than it saves.
 

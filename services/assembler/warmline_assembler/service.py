@@ -9,8 +9,8 @@ from prometheus_client import Counter
 from warmline.auth import Caller
 from warmline.dialects import typed_request
 from warmline.errors import InvalidRequest
-from warmline.notes import take_tagged
-from warmline.prompt import Prompt
+from warmline.prompt.blocks import Prompt
+from warmline.prompt.notes import take_tagged
 from warmline.runtime import Runtime
 from warmline.storage.mirror import Mirror, mirror_table
 from warmline.v1 import assembler_pb2 as pb
@@ -24,19 +24,19 @@ from warmline.v1.common_pb2 import (
     ForgetResponse,
     Route,
 )
-from warmline_assembler import feedback
-from warmline_assembler.clients import session_named_by
-from warmline_assembler.costs import Tariff
-from warmline_assembler.head import with_texts
-from warmline_assembler.layout import Injected
-from warmline_assembler.memory import Memory, Past, Shelves, recall, recall_by_key
-from warmline_assembler.note_store import NoteStore
+from warmline_assembler.conversations.clients import session_named_by
+from warmline_assembler.conversations.memory import Memory, Past, Shelves, recall, recall_by_key
+from warmline_assembler.conversations.note_store import NoteStore
+from warmline_assembler.conversations.recognition import Kinship, conversation_anchors
+from warmline_assembler.conversations.records import Conversation, Habits
+from warmline_assembler.layout.head import with_texts
+from warmline_assembler.layout.steps import Injected
+from warmline_assembler.learning import feedback
+from warmline_assembler.learning.verdicts import judge
+from warmline_assembler.markers.costs import Tariff
+from warmline_assembler.markers.rules import rules_for, tariff_for
 from warmline_assembler.planner import plan
-from warmline_assembler.recognition import Kinship, conversation_anchors
-from warmline_assembler.records import Conversation, Habits
-from warmline_assembler.rules import rules_for, tariff_for
 from warmline_assembler.turn import Turn
-from warmline_assembler.verdicts import judge
 
 _CONVERSATIONS = mirror_table("conversations")
 _HABITS = mirror_table("habits")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from propcache.api import cached_property
 
-from warmline.prompt import Prompt
-from warmline.thinking import in_tool_round, signatures_in
+from warmline.dialects.thinking import in_tool_round, signatures_in
+from warmline.prompt.blocks import Prompt
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import Ttl
-from warmline_assembler.costs import Tariff
-from warmline_assembler.lines import Line, lines_of
-from warmline_assembler.rules import Rules
+from warmline_assembler.layout.lines import Line, lines_of
+from warmline_assembler.markers.costs import Tariff
+from warmline_assembler.markers.rules import Rules
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from warmline.bounds import CountedCache
 from warmline.errors import InvalidRequest, RateLimited
 from warmline.runtime import Runtime
 from warmline.settings.router import TenantLimits
-from warmline_router.metrics import REFUSED
+from warmline_router.reporting.metrics import REFUSED
 
 OVERLOADED = (429, 503, 529)
 

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from warmline.jsonio import Json
-from warmline.prompt import SYSTEM_ROLES
+from warmline.prompt.blocks import SYSTEM_ROLES
 
 _LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 

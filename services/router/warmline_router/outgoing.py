@@ -3,15 +3,16 @@
 from urllib.parse import quote
 
 from warmline import jsonio
-from warmline.hosts import ENDPOINTS
-from warmline.prompt import Prompt
-from warmline.provider import Reply
+from warmline.prompt.blocks import Prompt
+from warmline.upstreams.client import Reply
+from warmline.upstreams.hosts import ENDPOINTS
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY
 from warmline.v1.summarizer_pb2 import GetContextRequest
-from warmline_router import headers, unaided
+from warmline_router import unaided
 from warmline_router.messages import Response
 from warmline_router.reading import prepared
+from warmline_router.sending import headers
 from warmline_router.turn import Turn
 
 

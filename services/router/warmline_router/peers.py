@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from warmline.auth import Caller
 from warmline.complaints import Complaints
 from warmline.errors import InvalidRequest, TimedOut, Unavailable, WarmlineError
-from warmline_router.metrics import DEGRADED
+from warmline_router.reporting.metrics import DEGRADED
 
 log = logging.getLogger(__name__)
 

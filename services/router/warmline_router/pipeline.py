@@ -10,25 +10,27 @@ import time
 
 from warmline import dialects
 from warmline.errors import Unavailable
-from warmline.hosts import Hosts
-from warmline.provider import Reply
 from warmline.runtime import Runtime
+from warmline.upstreams.client import Reply
+from warmline.upstreams.hosts import Hosts
 from warmline.v1.assembler_pb2 import ObserveResponse
-from warmline_router import accounting, fallback, healing, outgoing, unaided
+from warmline_router import outgoing, unaided
 from warmline_router.admission import Admission
+from warmline_router.background.upkeep import Upkeep
+from warmline_router.context.summaries import Summaries
 from warmline_router.erasures import Erasures
-from warmline_router.fan_out import FanOut
-from warmline_router.host_health import HostHealth
 from warmline_router.messages import Parts, Request, Response
-from warmline_router.metrics import HEALED, REQUESTS
-from warmline_router.outbox import Outbox
 from warmline_router.peers import Peers
-from warmline_router.pools import Pools
-from warmline_router.server_metrics import ServerMetrics
+from warmline_router.reporting import accounting
+from warmline_router.reporting.metrics import HEALED, REQUESTS
+from warmline_router.reporting.outbox import Outbox
+from warmline_router.reporting.server_metrics import ServerMetrics
+from warmline_router.routing import fallback, healing
+from warmline_router.routing.host_health import HostHealth
+from warmline_router.routing.pools import Pools
+from warmline_router.sending.fan_out import FanOut
 from warmline_router.stored_answers import StoredAnswers
-from warmline_router.summaries import Summaries
 from warmline_router.turn import Turn, read
-from warmline_router.upkeep import Upkeep
 
 
 class Pipeline:

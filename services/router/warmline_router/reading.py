@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from warmline.dialects import chat_to_messages
 from warmline.errors import InvalidRequest
-from warmline.hosts import Target
 from warmline.jsonio import Json
-from warmline.profiles import profile_for
-from warmline.prompt import Prompt, tokens_in
+from warmline.models.profiles import profile_for
+from warmline.prompt.blocks import Prompt, tokens_in
+from warmline.upstreams.hosts import Target
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, MODE_OR_BLOCKS
 from warmline_router.attribution import without_attribution
 from warmline_router.messages import Request

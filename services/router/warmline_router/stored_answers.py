@@ -12,16 +12,16 @@ from warmline.auth import Caller
 from warmline.dialects.shapes import as_object, as_objects
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.prompt import THINKING_KINDS
+from warmline.prompt.blocks import THINKING_KINDS
 from warmline.runtime import Runtime
 from warmline.settings.answers import MOST_TAGS, AnswerSettings, profile_named
 from warmline.v1 import answers_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_CHAT, Usage
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
-from warmline_router.accounting import is_cached_without_us, one_line
 from warmline_router.messages import Parts, Response
-from warmline_router.outbox import Outbox
 from warmline_router.peers import Peer
+from warmline_router.reporting.accounting import is_cached_without_us, one_line
+from warmline_router.reporting.outbox import Outbox
 from warmline_router.turn import Turn
 
 log = logging.getLogger("warmline.requests")

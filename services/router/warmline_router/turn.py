@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from warmline import jsonio
 from warmline.dialects import Outcome
 from warmline.errors import InvalidRequest
-from warmline.hosts import Hosts, Target
 from warmline.jsonio import Json
-from warmline.prompt import Prompt
+from warmline.prompt.blocks import Prompt
+from warmline.upstreams.hosts import Hosts, Target
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline.v1.common_pb2 import Route
 from warmline.v1.stats_pb2 import Layer
 from warmline.v1.summarizer_pb2 import GetContextResponse
-from warmline_router import headers
-from warmline_router.healing import Step
 from warmline_router.messages import Request
-from warmline_router.placement import home
 from warmline_router.reading import Gist, Reading, gist_of, reading_of
+from warmline_router.routing.healing import Step
+from warmline_router.routing.ranking import home
+from warmline_router.sending import headers
 
 LONGEST_TURN_SECONDS = 7200  # An erasure is remembered this long, for turns that began before it.
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from warmline import jsonio, thinking
-from warmline.notes import Note, fenced, note_position, with_notes
-from warmline.prompt import Prompt
+from warmline import jsonio
+from warmline.dialects import thinking
+from warmline.prompt.blocks import Prompt
+from warmline.prompt.notes import Note, fenced, note_position, with_notes
+from warmline.storage.vault import Vault
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, Unbind
 from warmline.v1.common_pb2 import DIALECT_MESSAGES
-from warmline.vault import Vault
 
 
 def with_volatile(prompt: Prompt, volatile: Sequence[str]) -> Prompt:

@@ -7,9 +7,9 @@ from prometheus_client import Counter, Gauge
 
 from warmline.v1.common_pb2 import Verdict
 from warmline.v1.stats_pb2 import Layer
-from warmline_stats.entries import Entry
-from warmline_stats.names import short_name
-from warmline_stats.tally import added_up
+from warmline_stats.usage.entries import Entry
+from warmline_stats.usage.names import short_name
+from warmline_stats.usage.tally import added_up
 
 _MOST_ROUTES = 50
 _OTHER_ROUTE = ("other", "other")

@@ -13,12 +13,13 @@ from warmline.errors import Forbidden, InvalidRequest
 from warmline.runtime import Runtime
 from warmline.v1 import stats_pb2 as pb
 from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
-from warmline_stats import metrics, report
-from warmline_stats.entries import Entry, as_name, entry_of
-from warmline_stats.ledger import Ledger
-from warmline_stats.reader import Reader, Selection
-from warmline_stats.tiers import DAY, END_OF_TIME, floor
-from warmline_stats.view import NAME_FILTERS, View
+from warmline_stats import metrics
+from warmline_stats.pages.view import NAME_FILTERS, View
+from warmline_stats.usage import report
+from warmline_stats.usage.entries import Entry, as_name, entry_of
+from warmline_stats.usage.ledger import Ledger
+from warmline_stats.usage.reader import Reader, Selection
+from warmline_stats.usage.tiers import DAY, END_OF_TIME, floor
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Stats:
         return await self._read(request.filter, caller, partial(report.requests, request=request))
 
     async def get_page(self, request: pb.GetPageRequest, caller: Caller) -> pb.GetPageResponse:
-        from warmline_stats import page  # Jinja2 is slow to import, and not needed to start.
+        from warmline_stats.pages import page  # Jinja2 is slow to import, and not needed to start.
 
         view = View.of(request.query, self._runtime.clock.now(), caller)
         stats = await self.get_stats(view.stats_request(), caller)

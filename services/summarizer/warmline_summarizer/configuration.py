@@ -1,11 +1,11 @@
 """What `[summaries]` and `[daily]` name, resolved without calling anything. A mistake is `Misconfigured`."""
 
 from warmline.errors import Misconfigured
-from warmline.hosts import Hosts
 from warmline.settings import Settings
 from warmline.settings.summaries import DigestSettings
+from warmline.upstreams.hosts import Hosts
 from warmline_summarizer.daily.schedule import Schedule
-from warmline_summarizer.model import Endpoint
+from warmline_summarizer.writing.model import Endpoint
 
 
 def check(settings: Settings) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from warmline.errors import Unavailable
-from warmline.notes import normalised
+from warmline.prompt.notes import normalised
 
 MOST_BYTES = 1 << 20
 

@@ -4,9 +4,9 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.errors import Forbidden
-from warmline.prompt import BYTES_PER_TOKEN, Prompt
+from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt
+from warmline.prompt.summary_binding import History
 from warmline.runtime import Runtime
-from warmline.summary_binding import History
 from warmline.summary_policy import (
     HIGHEST_RATIO,
     IDLE_FULLNESS,
@@ -16,12 +16,12 @@ from warmline.summary_policy import (
 )
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_RESPONSES, AppliedSummary
-from warmline_summarizer import wording
-from warmline_summarizer.compressor import Compressor
 from warmline_summarizer.daily.refresher import Refresher
 from warmline_summarizer.daily.text import DailyText
-from warmline_summarizer.editor import Editor
-from warmline_summarizer.store import bound_to
+from warmline_summarizer.summaries.editor import Editor
+from warmline_summarizer.summaries.store import bound_to
+from warmline_summarizer.writing import wording
+from warmline_summarizer.writing.compressor import Compressor
 
 
 class Summarizer(Editor):

@@ -17,8 +17,8 @@ from warmline_summarizer.daily.file import digest_of
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.daily.text import DailyText, newest_versions, versions
 from warmline_summarizer.lease import leased
-from warmline_summarizer.model import ask
-from warmline_summarizer.requests import standalone
+from warmline_summarizer.writing.model import ask
+from warmline_summarizer.writing.requests import standalone
 
 if TYPE_CHECKING:
     from warmline_summarizer.daily.sources import Material

@@ -9,7 +9,7 @@ import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
 from warmline.errors import Unavailable
-from warmline.notes import normalised
+from warmline.prompt.notes import normalised
 from warmline.settings.summaries import DailySettings
 from warmline_summarizer import plain_text
 

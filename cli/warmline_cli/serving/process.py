@@ -1,0 +1,84 @@
+"""Runs a server as the whole process: its event loop, its log and its signals."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import signal
+import sys
+from contextlib import suppress
+
+from warmline.runtime import open_runtime
+from warmline.settings import Settings
+from warmline.storage.database import Database
+from warmline.storage.schema import migrate
+from warmline_cli.serving.servers import ALL_IN_ONE, Running, serving
+
+log = logging.getLogger(__name__)
+
+_MOST_OPEN_FILES = 10_240
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # One request makes hundreds, and hardly any in cycles.
+
+
+def run(settings: Settings, role: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger().setLevel(logging.INFO)
+    # The format shows none of these, and each request logs a line.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # Its command line loads 3 MB.
+    for chatty in ("alembic", "apscheduler", "httpx", "httpx2"):  # The model's download uses httpx2.
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    if sys.platform == "win32":
+        asyncio.run(_serve(settings, role))
+    else:
+        import resource
+
+        import uvloop
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each stream takes two.
+        wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        if sys.platform == "linux":
+            _migrate_apart(settings)
+        uvloop.run(_serve(settings, role))
+
+
+def _migrate_apart(settings: Settings) -> None:
+    """Alembic, once loaded, would hold 10 MB for the life of the server. A failure is met again in here."""
+
+    def work() -> None:
+        with suppress(Exception), Database(settings).engine.begin() as connection:
+            migrate(connection)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+
+
+async def _serve(settings: Settings, role: str) -> None:
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def stop(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+        loop.call_soon_threadsafe(stopping.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    async with open_runtime(settings, split=role != ALL_IN_ONE) as runtime, serving(runtime, role) as running:
+        gc.freeze()  # What is loaded by now stays, so collections need not walk it.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        _greet(settings, role, running)
+        await stopping.wait()
+        log.info("Stopping once open requests have finished")
+
+
+def _greet(settings: Settings, role: str, running: Running) -> None:
+    name = "Warmline" if role == ALL_IN_ONE else f"Warmline's {role}"
+    log.info("%s is listening on %s, and for gRPC on %s", name, running.url, running.grpc_address)
+    if "router" in running.services:
+        log.info("Use that address as your client's base URL. Savings: %s/cache-stats", running.url)
+        if not settings.upstreams:
+            log.info("No --upstream is set, so only Anthropic's and OpenRouter's keys will work")
+        if settings.needs_keys:
+            log.info("Every call needs a gateway key: see `warmline keys create`")

@@ -1,0 +1,165 @@
+"""Puts services on sockets, and takes them off again without failing a request."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmline.asgi import App, Probes
+from warmline.errors import Misconfigured
+from warmline.rpc.services import MESSAGE_LIMITS, add_service
+from warmline.runtime import Runtime
+from warmline.settings import Settings
+from warmline_cli.serving.ports import BACKLOG, free_port, listen
+from warmline_cli.serving.wiring import ROUTER, SERVICES, build_router, build_split_router
+
+if TYPE_CHECKING:
+    from warmline_router.service import Router
+
+log = logging.getLogger(__name__)
+
+ALL_IN_ONE = "serve"
+
+_KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
+_INTERNAL_OPTIONS = [
+    ("grpc.max_connection_age_ms", 5000),  # Routers then look the name up again, and find new replicas.
+    ("grpc.http2.max_ping_strikes", 0),  # They also ping, all through a long call.
+]
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    grpc_address: str
+    services: Mapping[str, object]
+
+
+@asynccontextmanager
+async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Running]:
+    """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open calls finish."""
+    settings, probes, front = runtime.settings, Probes(), SERVICES.get(role, ROUTER)
+    app, services = (_build_traced if settings.cluster.traces_endpoint else _build)(runtime, role, probes)
+    listener = _listen(settings, front.http_port if settings.http_port is None else settings.http_port)
+    with listener:
+        rpc, health_service = await _grpc_server(runtime, services, is_internal=front is not ROUTER)
+        port = front.grpc_port if settings.grpc_port is None else settings.grpc_port
+        grpc_port = _bind(rpc, settings, port, is_internal=front is not ROUTER)
+        await rpc.start()
+        web = _WebServer(app, settings)
+        answering = asyncio.create_task(web.serve([listener]))
+        try:
+            host = _in_url(listener.getsockname()[0])
+            yield Running(f"http://{host}:{listener.getsockname()[1]}", f"{host}:{grpc_port}", services)
+        finally:
+            probes.ready = False
+            await health_service.enter_graceful_shutdown()
+            await asyncio.sleep(settings.cluster.drain_seconds)
+            web.stopping.set()
+            await asyncio.gather(answering, rpc.stop(settings.cluster.grace_seconds))
+
+
+def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
+    if role not in (ALL_IN_ONE, ROUTER.name):
+        return probes, {role: SERVICES[role].build(runtime)}
+    from warmline_router.http.app import HttpApp  # Other services' processes load none of the router.
+
+    router = build_router(runtime) if role == ALL_IN_ONE else build_split_router(runtime)
+    return HttpApp(router, probes), {ROUTER.name: router, **(router.services if role == ALL_IN_ONE else {})}
+
+
+def _build_traced(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
+    try:
+        from warmline.rpc.tracing import Tracing
+    except ImportError:
+        raise Misconfigured("cluster.traces_endpoint: traces need the `otel` extra") from None
+    tracing = Tracing(runtime, "warmline" if role == ALL_IN_ONE else f"warmline-{role}")
+    app, services = _build(runtime, role, probes)
+    for name, service in services.items():
+        tracing.trace_served(SERVICES[name].descriptor, service)
+    if role == ROUTER.name:
+        for name, remote in cast("Router", services[role]).services.items():
+            tracing.trace_remote(SERVICES[name].descriptor, remote)
+    return tracing.around_app(app), services
+
+
+async def _grpc_server(
+    runtime: Runtime, services: Mapping[str, object], *, is_internal: bool
+) -> tuple[grpc.aio.Server, "health.aio.HealthServicer"]:
+    sharing = ("grpc.so_reuseport", int(runtime.settings.workers > 1))  # Or a second gateway could share it.
+    server = grpc.aio.server(options=[*MESSAGE_LIMITS, sharing, *(_INTERNAL_OPTIONS if is_internal else [])])
+    health_service, names = health.aio.HealthServicer(), [health.SERVICE_NAME, reflection.SERVICE_NAME]
+    for name, service in services.items():
+        descriptor = SERVICES[name].descriptor
+        add_service(server, descriptor, service, runtime.gate)
+        await health_service.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
+        names.append(descriptor.full_name)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection(names, server)
+    return server, health_service
+
+
+def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal: bool) -> int:
+    cluster, address = settings.cluster, f"{_in_url(settings.host)}:{port}"
+    if port and settings.workers == 1:
+        free_port(settings.host, port, "grpc_port")  # gRPC would log a line of its own, and hide the reason.
+    try:
+        if not (is_internal and cluster.uses_tls):
+            return server.add_insecure_port(address)
+        from warmline.rpc.tls import server_credentials
+
+        return server.add_secure_port(address, server_credentials(cluster))
+    except RuntimeError:
+        raise Misconfigured(
+            f"grpc_port: cannot listen on {address}; choose another with --grpc-port"
+        ) from None
+
+
+def _listen(settings: Settings, port: int) -> socket.socket:
+    listener = listen(settings.host, port, "http_port", shared=settings.workers > 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit these.
+    if sys.platform == "linux":  # A client that stops reading must not hold its upstream call for ever.
+        patience = min(round(settings.router.upstream_timeout_seconds * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+    return listener
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+class _WebServer(uvicorn.Server):
+    def __init__(self, app: App, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=round(settings.cluster.grace_seconds),
+        )
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.stopping.wait()  # uvicorn's own wakes ten times a second.
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They belong to the process, which has gRPC to stop as well.

@@ -1,0 +1,94 @@
+"""Puts the services together: all in one process, or each on its own with gRPC between them."""
+
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from warmline.runtime import Runtime
+
+if TYPE_CHECKING:
+    from warmline_router.service import Router
+
+
+@dataclass(frozen=True)
+class Service:
+    """Its code is imported only in a process that runs it."""
+
+    name: str
+    http_port: int
+    grpc_port: int
+
+    @property
+    def descriptor(self) -> ServiceDescriptor:
+        stubs = import_module(f"warmline.v1.{self.name}_pb2")
+        descriptor: ServiceDescriptor = stubs.DESCRIPTOR.services_by_name[f"{self.name.title()}Service"]
+        return descriptor
+
+    def build(self, *arguments: object) -> Any:
+        return getattr(import_module(f"warmline_{self.name}.service"), self.name.title())(*arguments)
+
+
+ROUTER = Service("router", 8787, 8788)
+BEHIND_THE_ROUTER = (
+    Service("assembler", 9792, 8792),
+    Service("summarizer", 9793, 8793),
+    Service("stats", 9794, 8794),
+    Service("answers", 9795, 8795),
+)
+SERVICES = {service.name: service for service in (ROUTER, *BEHIND_THE_ROUTER)}
+
+# A server that stops cancels the calls that it has not begun, so another replica can take them.
+_RETRY = {
+    "retryableStatusCodes": ["CANCELLED"],
+    "maxAttempts": 3,
+    "initialBackoff": "0.01s",
+    "maxBackoff": "0.1s",
+    "backoffMultiplier": 2,
+}
+_BALANCING = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "methodConfig": [{"name": [{}], "retryPolicy": _RETRY}],
+}
+_CHANNEL_OPTIONS = [
+    ("grpc.service_config", json.dumps(_BALANCING)),
+    ("grpc.per_rpc_retry_buffer_size", 8 << 20),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.keepalive_time_ms", 5000),  # A replica that has frozen, or lost its node, closes nothing.
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+def build_router(runtime: Runtime) -> "Router":
+    """The whole gateway, without sockets. The other services are in its `services`."""
+    router: Router = ROUTER.build(runtime, {each.name: each.build(runtime) for each in BEHIND_THE_ROUTER})
+    return router
+
+
+def build_split_router(runtime: Runtime) -> "Router":
+    """A router that finds the other services at the addresses in `[cluster]`."""
+    router: Router = ROUTER.build(runtime, {each.name: _connect(runtime, each) for each in BEHIND_THE_ROUTER})
+    return router
+
+
+def _connect(runtime: Runtime, service: Service) -> object:
+    import grpc  # Slow to import, and the commands that only use `build_router` need none of it.
+
+    from warmline.rpc.services import MESSAGE_LIMITS, Remote
+
+    cluster = runtime.settings.cluster
+    address, options = getattr(cluster, service.name), [*MESSAGE_LIMITS, *_CHANNEL_OPTIONS]
+    if cluster.uses_tls:
+        from warmline.rpc.tls import channel_credentials
+
+        channel = grpc.aio.secure_channel(address, channel_credentials(cluster), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+    runtime.closing.push_async_callback(channel.close, None)
+    return Remote(service.descriptor, channel, runtime.gate)

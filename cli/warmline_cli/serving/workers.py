@@ -1,0 +1,61 @@
+"""Several gateway processes on one pair of ports. The kernel spreads connections among them."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+
+from warmline.errors import Misconfigured, WarmlineError
+from warmline.settings import Settings
+from warmline_cli.serving.ports import free_port
+from warmline_cli.serving.wiring import ROUTER, SERVICES
+
+Run = Callable[[Settings, str], None]
+
+
+def run_workers(run: Run, settings: Settings, role: str) -> None:
+    """If one stops, all do, so that whatever supervises the gateway sees the failure."""
+    if sys.platform != "linux":
+        raise Misconfigured("workers: more than one needs Linux")
+    front = SERVICES.get(role, ROUTER)
+    ports = {}
+    for name in ("http_port", "grpc_port"):  # Workers share them, so only this check notices another gateway.
+        chosen = getattr(settings, name)
+        ports[name] = free_port(settings.host, getattr(front, name) if chosen is None else chosen, name)
+    shared, forking = settings.model_copy(update=ports), multiprocessing.get_context("fork")
+    lifeline, held_open = os.pipe()
+    workers = [
+        forking.Process(target=_work, args=(run, shared, role, lifeline, held_open))
+        for _ in range(settings.workers)
+    ]
+    for worker in workers:
+        worker.start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        wait([worker.sentinel for worker in workers])
+        raise WarmlineError("a worker stopped, so all were stopped")
+    except KeyboardInterrupt:
+        return
+    finally:
+        os.close(held_open)
+        for worker in workers:
+            worker.join()
+
+
+def _work(run: Run, settings: Settings, role: str, lifeline: int, held_open: int) -> None:
+    """A worker stops when the pipe closes, which also happens if its parent is killed."""
+
+    def stop_with_parent() -> None:
+        os.read(lifeline, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    os.close(held_open)
+    os.setpgrp()  # Ctrl-C is for the parent alone.
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    try:
+        run(settings, role)
+    except WarmlineError as error:
+        sys.exit(f"Error: {error}")

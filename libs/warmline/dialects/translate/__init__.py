@@ -1,0 +1,1 @@
+"""Chat, spoken to an upstream that takes Messages."""

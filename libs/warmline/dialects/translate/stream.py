@@ -1,0 +1,172 @@
+"""A Messages stream as a Chat stream."""
+
+from typing import Literal
+
+import msgspec
+
+from warmline import jsonio
+from warmline.dialects.error_formats import error_to_chat
+from warmline.dialects.message_events import MessageEvents
+from warmline.dialects.outcome import note_end, note_failure
+from warmline.dialects.shapes import as_count, as_object, as_text, parse
+from warmline.dialects.sse import DONE, StreamReader, data_event, event_data, take_events
+from warmline.dialects.translate import reply as chat_reply
+from warmline.jsonio import Json
+
+_DELTA_OPENING = b"event: content_block_delta\ndata:"
+_DELTA_OPENING_LENGTH = len(_DELTA_OPENING)
+_MAX_OPEN_CALLS = 1024
+_PING = b": ping\n\n"
+
+
+class _Text(msgspec.Struct, gc=False):
+    type: Literal["text_delta"]
+    text: str
+
+
+class _TextEvent(msgspec.Struct, gc=False):
+    delta: _Text
+
+
+_decode_text_event = msgspec.json.Decoder(_TextEvent).decode
+
+
+class _Call(msgspec.Struct):
+    index: int
+    unsent_arguments: str  # A call without input has no deltas, but Chat clients need "{}".
+
+
+class MessagesToChat(StreamReader):
+    def __init__(self, *, include_usage: bool) -> None:
+        super().__init__()
+        self._include_usage = include_usage
+        self._events = MessageEvents(self.outcome)
+        self._ended = False
+        self._calls = self._thoughts = 0
+        self._open_calls: dict[int, _Call] = {}  # By block index.
+        self._open({})
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not self._unfinished and (text := self._ordinary_text(chunk)):
+            return text
+        events = take_events(self._unfinished, chunk)
+        return b"".join([self._ordinary_text(event) or self._translate(event) for event in events])
+
+    def finish(self) -> bytes:
+        rest = self._take_rest()
+        last = self._translate(rest) if parse(event_data(rest)) else b""
+        if self._ended:
+            return last
+        if self.outcome.stop_reason:  # Only `message_stop` is missing.
+            return last + self._end()
+        return last + self._fail({}, "the upstream's stream ended early")
+
+    def _ordinary_text(self, event: bytes) -> bytes | None:
+        if self._ended or not event.startswith(_DELTA_OPENING) or not event.endswith(b"\n\n"):
+            return None
+        try:
+            text = _decode_text_event(event[_DELTA_OPENING_LENGTH:]).delta.text
+        except (ValueError, RecursionError):
+            return None
+        return self._text_opening + jsonio.dumps(text) + b'},"finish_reason":null}]}\n\n'
+
+    def _translate(self, raw: bytes) -> bytes:
+        if self._ended:
+            return b""
+        data = event_data(raw)
+        if data in (b"", b"[DONE]"):
+            return _PING
+        event = parse(data)
+        if not event:
+            return self._fail({}, "the upstream sent an unreadable stream event")
+        self._events.note(event)
+        match event.get("type"):
+            case "message_start":
+                self._open(as_object(event.get("message")))
+                return self._chunk({"role": "assistant", "content": ""})
+            case "content_block_start":
+                return self._start_block(as_count(event.get("index")), as_object(event.get("content_block")))
+            case "content_block_delta":
+                return self._continue_block(as_count(event.get("index")), as_object(event.get("delta")))
+            case "content_block_stop":
+                return self._stop_block(as_count(event.get("index")))
+            case "message_delta":
+                return b""
+            case "message_stop":
+                return self._end()
+            case kind if kind == "error" or event.get("error"):
+                return self._fail(event, "the upstream's stream failed")
+        return _PING
+
+    def _open(self, message: Json) -> None:
+        self._envelope = chat_reply.envelope(message, "chat.completion.chunk")
+        self._text_opening = (
+            b'data: %b,"choices":[{"index":0,"delta":{"content":' % jsonio.dumps(self._envelope)[:-1]
+        )
+
+    def _start_block(self, index: int, block: Json) -> bytes:
+        match block.get("type"):
+            case "text" if text := as_text(block.get("text")):
+                return self._chunk({"content": text})
+            case "tool_use" if len(self._open_calls) >= _MAX_OPEN_CALLS:
+                return self._fail({}, "the upstream opened too many tool calls")
+            case "tool_use":
+                self._open_calls[index] = _Call(self._calls, chat_reply.tool_arguments(block))
+                self._calls += 1
+                call = chat_reply.chat_tool_call(as_text(block.get("id")), as_text(block.get("name")), "")
+                return self._chunk({"tool_calls": [{"index": self._calls - 1, **call}]})
+            case "thinking" | "redacted_thinking":
+                self._thoughts += 1
+                return self._reasoning(chat_reply.reasoning_detail(block, self._thoughts - 1))
+        return b""
+
+    def _continue_block(self, index: int, delta: Json) -> bytes:
+        thought = {"type": "reasoning.text", "index": max(self._thoughts - 1, 0)}
+        match delta.get("type"):
+            case "text_delta":
+                return self._chunk({"content": as_text(delta.get("text"))})
+            case "input_json_delta":
+                return (
+                    self._arguments(self._open_calls.get(index), as_text(delta.get("partial_json"))) or _PING
+                )
+            case "thinking_delta":
+                return self._reasoning(thought | {"text": as_text(delta.get("thinking"))})
+            case "signature_delta":
+                return self._reasoning(thought | {"signature": as_text(delta.get("signature"))})
+        return _PING
+
+    def _stop_block(self, index: int) -> bytes:
+        call = self._open_calls.pop(index, None)
+        return self._arguments(call, call.unsent_arguments) if call else b""
+
+    def _reasoning(self, detail: Json) -> bytes:
+        text = {"reasoning_content": detail["text"]} if detail.get("text") else {}
+        return self._chunk({**text, "reasoning_details": [detail]})
+
+    def _arguments(self, call: _Call | None, arguments: str) -> bytes:
+        """The input of a tool that the provider runs itself is not the client's to see."""
+        if call is None or not arguments:
+            return b""
+        call.unsent_arguments = ""
+        return self._chunk({"tool_calls": [{"index": call.index, "function": {"arguments": arguments}}]})
+
+    def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
+        return data_event(
+            self._envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+        )
+
+    def _end(self) -> bytes:
+        self._ended = True
+        note_end(self.outcome)
+        ending = self._chunk({}, chat_reply.finish_reason(self.outcome))
+        if self._include_usage:
+            ending += data_event(
+                self._envelope | {"choices": [], "usage": chat_reply.chat_usage(self.outcome.usage)}
+            )
+        return ending + DONE
+
+    def _fail(self, event: Json, fallback: str) -> bytes:
+        self._ended = True
+        note_failure(self.outcome)
+        error = {key: as_text(as_object(event.get("error")).get(key)) for key in ("type", "message")}
+        return data_event(error_to_chat({"error": error}, 502, fallback))

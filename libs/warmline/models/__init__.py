@@ -1,0 +1,1 @@
+"""Facts about models: how their caches behave, and what their tokens cost."""

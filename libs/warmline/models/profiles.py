@@ -1,0 +1,38 @@
+"""What is known about a model's cache. The facts are data, in `models.toml`."""
+
+import re
+import tomllib
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+
+class ModelProfile(msgspec.Struct, frozen=True):
+    family: str = "other"
+    min_tokens: int = 1024
+    takes_markers: bool = False  # Caches only up to a `cache_control` marker.
+    charges_writes: bool = False
+    shortest_lifetime: int = 300
+    longest_lifetime: int = 300
+    binds_thinking: bool = False  # A thinking block is valid only after the prefix that produced it.
+    system_messages: bool = False  # Follows `role: system` in mid-conversation.
+    adaptive_thinking: bool = False
+    fixed_sampling: bool = False  # Refuses `temperature`, `top_p` and `top_k`.
+    max_output: int = 8192  # Safe to ask for.
+    context_window: int = 128_000  # For models that the price table does not list.
+
+
+_ROWS = tomllib.loads(files(__package__).joinpath("models.toml").read_text("utf-8"))["model"]
+
+
+@lru_cache(maxsize=1024)
+def profile_for(model: str) -> ModelProfile:
+    name = re.sub(r"[._ ]", "-", model.lower())
+    facts: dict[str, Any] = {}
+    for row in _ROWS:
+        if re.search(row["match"], name):
+            facts |= row
+    facts.pop("match", None)
+    return ModelProfile(**facts)

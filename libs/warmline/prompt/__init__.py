@@ -1,0 +1,1 @@
+"""Requests, free of any wire format. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Where requests go, and the client that sends them."""

@@ -1,0 +1,1 @@
+"""Recognising a conversation, and what is remembered of it."""

@@ -1,0 +1,59 @@
+"""What clients reveal about a request: which conversation it belongs to, or that it belongs to none."""
+
+import re
+from collections.abc import Mapping
+
+from warmline.prompt.blocks import Prompt, parts_of
+
+_SESSION_HEADERS = (
+    "x-claude-code-session-id",
+    "x-openwebui-chat-id",
+    "x-conversation-id",
+    "x-session-id",
+    "x-session-affinity",
+    "session-id",
+    "session_id",
+    "thread-id",
+    "thread_id",
+)
+_SESSION_FIELDS = ("session_id", "litellm_session_id")
+_SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)')
+_LONGEST_SESSION = 256
+
+# Front ends ask for titles, tags and follow-ups with a one-off prompt that opens in one of these ways.
+_SIDE_TASK = re.compile(
+    r"^\s*### Task:|<chat_history>|\btitle\b[^.\n]{0,60}\b(chat|conversation)\b"
+    r"|\b(chat|conversation)\b[^.\n]{0,60}\btitle\b|(对话|会话|聊天)[^。\n]{0,30}标题",
+    re.IGNORECASE,
+)
+_SIDE_TASK_WORDS = ("task:", "chat_history", "title", "标题")  # Far quicker to rule out than the pattern.
+_SIDE_TASK_REACH = 400
+
+
+def session_named_by(headers: Mapping[str, str], prompt: Prompt) -> str:
+    names = [headers[name] for name in _SESSION_HEADERS if name in headers]
+    names += [prompt.fields.get(name) or "" for name in _SESSION_FIELDS]
+    match prompt.fields.get("metadata"):
+        case {"user_id": str(user_id)} if found := _SESSION_IN_USER_ID.search(user_id):
+            names.append(found[1] or found[2])
+    return str(next(filter(None, names), ""))[:_LONGEST_SESSION]
+
+
+def is_side_request(prompt: Prompt) -> bool:
+    if len(prompt.messages) != 1:
+        return False
+    match prompt.fields:
+        case {"response_format": {"type": "json_object" | "json_schema"}} | {
+            "output_config": {"format": dict()}
+        }:
+            return True
+        case {"tool_choice": {"type": "tool" | "function"}} | {"max_tokens": 0 | 1}:
+            return True
+    openings = (
+        part.get("text") for message in (*prompt.system, *prompt.messages) for part in parts_of(message)[:1]
+    )
+    return any(_names_a_side_task(str(text)[:_SIDE_TASK_REACH].lower()) for text in openings)
+
+
+def _names_a_side_task(opening: str) -> bool:
+    return any(map(opening.__contains__, _SIDE_TASK_WORDS)) and _SIDE_TASK.search(opening) is not None

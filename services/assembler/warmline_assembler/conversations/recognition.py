@@ -1,0 +1,153 @@
+"""Finds the conversation and the system prompt that a request belongs to.
+
+A wrong guess costs a miss at worst: nothing that is found here holds any text.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
+from heapq import nlargest
+from typing import Any, TypeVar
+
+import msgspec
+
+from warmline.prompt.blocks import Prompt, parts_of
+from warmline.storage.mirror import Shelf
+from warmline_assembler.conversations.records import (
+    Conversation,
+    Habits,
+    common_start,
+    id_of,
+    id_of_all,
+    ids_of,
+    unpack,
+)
+from warmline_assembler.layout.lines import Line
+
+T = TypeVar("T")
+
+_ANCHORED_BLOCKS = 4
+_PROBED_BLOCKS = 48  # A turn with many tool calls pushes the previous turn's last blocks this far back.
+_ANCHORED_LINES = 6
+_CANDIDATES = 4
+_CONVINCING_OVERLAP = 8
+
+
+class Kinship(IntEnum):
+    """How a request relates to an earlier one, weakest first."""
+
+    NONE = 0
+    SIBLING = 1  # It starts alike, as with the same document and another question.
+    EDIT = 2  # The same conversation, changed or wound back.
+    NEXT_TURN = 3
+    REPEAT = 4  # A reply is being regenerated.
+
+
+class History(msgspec.Struct, frozen=True):
+    """A request's history, reduced to what recognition needs."""
+
+    ids: "array[int]"
+    last_reply: int
+    client_id: int
+    system_id: int
+
+    @staticmethod
+    def of(prompt: Prompt, client_id: int) -> "History":
+        blocks = prompt.history
+        replies = (index for index in reversed(range(len(blocks))) if blocks[index].role == "assistant")
+        return History(ids_of(blocks), next(replies, -1), client_id, id_of_all(ids_of(prompt.system_blocks)))
+
+
+class Match(msgspec.Struct, frozen=True):
+    kinship: Kinship = Kinship.NONE
+    earlier: Conversation | None = None
+    kept: int = 0  # The history blocks with which both requests start.
+
+
+def conversation_anchors(conversation: Conversation) -> set[int]:
+    ids = unpack(conversation.history)
+    in_context = (last ^ conversation.system_id for last in ids[-1:])  # Many say "hi"; fewer to this prompt.
+    return {*ids[:1], *ids[-_ANCHORED_BLOCKS:], *in_context, conversation.client_id} - {0}
+
+
+def find_conversations(shelf: Shelf[Conversation], history: History) -> list[Match]:
+    """Closest first."""
+    in_context = (block ^ history.system_id for block in history.ids[-_ANCHORED_BLOCKS:])
+    probes = {*history.ids[:1], *history.ids[-_PROBED_BLOCKS:], *in_context, history.client_id}
+    candidates = _candidates(shelf, probes, lambda each: (each.system_id == history.system_id, each.seen_at))
+    matches = [_relate(earlier, history) for earlier in candidates]
+    return sorted(matches, key=lambda match: (match.kinship, match.kept), reverse=True)
+
+
+def prompt_identity(prompt: Prompt) -> int:
+    """Without system text, the first words stand in: they tell title requests from chats."""
+    if prompt.system_blocks:
+        return id_of_all(ids_of(prompt.system_blocks))
+    opening = [
+        str(part.get("text"))[:20] for message in prompt.messages[:1] for part in parts_of(message)[:1]
+    ]
+    return id_of(sorted(ids_of(prompt.tool_blocks)), opening)
+
+
+def habits_anchors(identity: int, lines: Sequence[Line]) -> tuple[int, ...]:
+    return (
+        identity,
+        *(line.id for line in nlargest(_ANCHORED_LINES, lines, key=lambda line: len(line.text))),
+    )
+
+
+def find_habits(shelf: Shelf[Habits], identity: int, lines: Callable[[], Sequence[Line]]) -> Habits | None:
+    """The same system text, or one that has most of its lines in common with this one."""
+    for key in shelf.find(identity):
+        if habits := shelf.get(key):
+            return habits
+    size = sum(len(line.text) for line in lines())
+    for habits in _candidates(shelf, [line.id for line in lines()], lambda each: each.uses.updated_at):
+        known = set(unpack(habits.system.kept_lines))
+        if 2 * sum(len(line.text) for line in lines() if line.id in known) >= size:
+            return habits
+    return None
+
+
+def _candidates(shelf: Shelf[T], probes: Iterable[int], tie_break: Callable[[T], Any]) -> list[T]:
+    """The records that share the most probes. A probe that many share, such as "ok", counts for little."""
+    votes: dict[str, float] = defaultdict(float)
+    for keys in filter(None, map(shelf.find, probes)):
+        for key in keys:
+            votes[key] += 1 / len(keys)
+    found = [(vote, record) for key, vote in votes.items() if (record := shelf.get(key))]
+    found.sort(key=lambda pair: (pair[0], tie_break(pair[1])), reverse=True)
+    return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 8]
+
+
+def _relate(earlier: Conversation, now: History) -> Match:
+    before = unpack(earlier.history)
+    kept = common_start(before, now.ids)
+    if earlier.client_id == now.client_id:
+        if kept == len(before) == len(now.ids):
+            return Match(Kinship.REPEAT, earlier, kept)
+        if _is_next_turn(earlier, before, now, kept):
+            return Match(Kinship.NEXT_TURN, earlier, kept)
+        # Strangers share a character card or examples, so an edit must share the whole first request.
+        if kept >= earlier.first_length or (kept and now.client_id) or kept >= max(20, len(before) // 2):
+            return Match(Kinship.EDIT, earlier, kept)
+    return Match(Kinship.SIBLING, earlier, kept) if kept else Match()
+
+
+def _is_next_turn(earlier: Conversation, before: "array[int]", now: History, kept: int) -> bool:
+    if now.last_reply < 0:
+        return False
+    if (
+        kept > earlier.last_reply
+        and now.last_reply > earlier.last_reply
+        and (kept == len(before) or kept > 1)
+    ):
+        return True
+    # Something was dropped, moved or rewritten, so go by what the two still have in common.
+    old, new = set(before), set(now.ids)
+    shared = len(old & new)
+    is_alike = shared >= min(_CONVINCING_OVERLAP, 0.4 * len(old)) or bool(now.client_id and shared)
+    has_last_reply = earlier.last_reply < 0 or before[earlier.last_reply] in new
+    was_answered = not set(before[earlier.last_reply + 1 :]).isdisjoint(now.ids[: now.last_reply])
+    return is_alike and has_last_reply and (was_answered or now.ids[now.last_reply] not in old)

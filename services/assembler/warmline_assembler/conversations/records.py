@@ -1,0 +1,142 @@
+"""What the planner remembers: hashes and timings, never text.
+
+Every field holds an immutable value, so a shallow copy is a safe draft.
+"""
+
+from array import array
+from collections.abc import Iterable
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from warmline.prompt.blocks import Block, digests_of
+from warmline.v1.common_pb2 import Ttl
+from warmline_assembler.learning.rhythm import Rhythm
+
+Ids = bytes  # Packed 64-bit hashes.
+Times = tuple[tuple[int, float], ...]  # By prefix.
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A prefix that the provider is believed to hold."""
+
+    prefix: int
+    blocks: int
+    tokens: int
+    written_at: float
+    used_at: float
+    lifetime: int
+    ttl: Ttl.ValueType
+
+    @property
+    def expires_at(self) -> float:
+        return self.used_at + self.lifetime
+
+
+class SystemMemory(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A conversation's system text, as of its last request."""
+
+    whole: int = 0
+    kept_lines: Ids = b""
+    volatile_places: frozenset[int] = frozenset()
+    suspect_places: tuple[tuple[int, int], ...] = ()  # Each has changed once, on the given turn.
+    kept_changed_on: int = 0  # A turn number.
+    moved: int = 0
+    moved_changed_on: int = 0
+
+
+class Churn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What recent turns did to the request before them, newest last."""
+
+    depths: tuple[int, ...] = ()  # How many blocks at the end were not sent again in place.
+    slides: tuple[bool, ...] = ()  # Early history was dropped.
+    slides_after: int = 0  # The history blocks ahead of that.
+    head_changes: tuple[bool, ...] = ()  # Tools, system text or settings changed.
+    head_kept: int = 0  # The blocks ahead of that.
+
+
+class Habits(msgspec.Struct, omit_defaults=True, gc=False):
+    """What is known of all conversations under one system prompt, or of a whole tenant."""
+
+    key: str
+    anchors: tuple[int, ...] = ()
+    system: SystemMemory = SystemMemory()
+    churn: Churn = Churn()
+    after_opening: Rhythm = Rhythm()
+    after_reply: Rhythm = Rhythm()
+    after_tool_call: Rhythm = Rhythm()
+    # Between any two requests with one shared prefix. For a tenant: between a new prompt's first two.
+    uses: Rhythm = Rhythm()
+    used_at: Times = ()
+    # Between those of them that find no warm history.
+    needs: Rhythm = Rhythm()
+    needed_at: Times = ()
+    unrepeated_since: float = 0.0  # Set until the prompt is seen a second time.
+    entries: tuple[Entry, ...] = ()
+    token_ratio: float = 1.0
+    shuffles_tools: bool = False
+    served_by: str = ""
+
+
+class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
+    key: str
+    session: str
+    client_id: int = 0
+    habits: str = ""
+    turns: int = 0
+    seen_at: float = 0.0
+    opening_weight: float = 1.0
+    is_side_request: bool = False
+    failed: bool = False  # The last request got no answer, so its repeat is no new turn.
+
+    system_id: int = 0
+    history: Ids = b""
+    first_length: int = 0
+    last_reply: int = -1  # An index into `history`.
+    head: Ids = b""
+    opening: str = ""
+    tool_order: tuple[int, ...] = ()  # The hashes of its tools as sent, and sorted.
+    shape: tuple[int, ...] = ()  # See `verdicts.SHAPE`.
+    settings_seen: tuple[int, ...] = ()
+    lasting_history: int = 0  # The blocks of `history` that were expected to come again.
+    lasting_tokens: int = 0
+    tokens: int = 0
+
+    system: SystemMemory = SystemMemory()
+    churn: Churn = Churn()
+    after_reply: Rhythm = Rhythm()
+    after_tool_call: Rhythm = Rhythm()
+    calls_tool: bool = False
+    in_tool_round: bool = False
+    entries: tuple[Entry, ...] = ()
+    served_by: str = ""
+
+    daily: str = ""  # The hash of the BP2 text in its prefix.
+    summary: str = ""
+    as_sent: bool = False  # Its thinking is bound to the client's own prefix, so no text may change.
+    has_notes: bool = False
+    drops_thinking: bool = False
+    stripped_messages: int = 0  # Thinking was left out of this many, and must not come back.
+
+
+def ids_of(blocks: Iterable[Block]) -> "array[int]":
+    return array("Q", digests_of(blocks))[::4]
+
+
+def unpack(ids: Ids) -> "array[int]":
+    return array("Q", ids)
+
+
+def id_of(*parts: object) -> int:
+    return xxh3_64_intdigest(repr(parts).encode())
+
+
+def id_of_all(ids: "array[int] | Ids", seed: int = 0) -> int:
+    return xxh3_64_intdigest(ids, seed)
+
+
+def common_start(one: "array[int]", other: "array[int]") -> int:
+    shorter = min(len(one), len(other))
+    if one[:shorter] == other[:shorter]:
+        return shorter
+    return next(index for index in range(shorter) if one[index] != other[index])

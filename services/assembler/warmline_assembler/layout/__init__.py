@@ -1,0 +1,1 @@
+"""Putting a request's text in order."""

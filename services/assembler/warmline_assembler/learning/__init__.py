@@ -1,0 +1,1 @@
+"""Predicting a client's next request from its earlier ones."""

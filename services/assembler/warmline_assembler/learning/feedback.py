@@ -1,0 +1,134 @@
+"""What the provider's usage teaches, and which of the entries it left are worth keeping warm."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.prompt.notes import Note
+from warmline.v1.assembler_pb2 import ObserveRequest, WarmPrefix
+from warmline.v1.common_pb2 import TTL_5M
+from warmline_assembler.conversations.memory import Memory
+from warmline_assembler.conversations.records import Entry
+from warmline_assembler.learning import churn, timing
+from warmline_assembler.learning.rhythm import chance_by
+from warmline_assembler.learning.verdicts import Expectation
+from warmline_assembler.markers.costs import Outlook, Tariff, ping_pays
+
+_PLAUSIBLE_RATIOS = (0.4, 3.0)
+_CALIBRATING_TOKENS = 500
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """Carries what Observe needs to know of a layout, so that any replica can take the call."""
+
+    conversation: str
+    session: str
+    at: float
+    route: bytes
+    model: str
+    shared_end: int
+    entries: list[int]  # The prefixes that the call was expected to read or write.
+    estimate: int
+    bought_hour: bool
+    notes: list[Note] | None  # Set where they must be filed under the reply's signature.
+    expectation: Expectation
+
+
+def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
+    conversation, habits, usage = memory.conversation, memory.habits, outcome.usage
+    failed = not outcome.HasField("usage")
+    if conversation.seen_at == receipt.at:
+        conversation.failed, conversation.calls_tool = failed, outcome.calls_tool
+    if outcome.served_by:
+        conversation.served_by = habits.served_by = outcome.served_by
+    ratio = prompt_tokens(usage) / max(receipt.estimate, 1)
+    if receipt.estimate >= _CALIBRATING_TOKENS and _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
+        habits.token_ratio = ratio
+
+    is_untouched = (
+        receipt.expectation.is_marked
+        and usage.cache_reported
+        and not (usage.read_tokens or written_tokens(usage))
+    )
+    if failed or is_untouched:
+        _revise(memory, lambda entry: None if entry.written_at == receipt.at else entry)
+    elif receipt.bought_hour and usage.ttl_reported and usage.write_5m_tokens and not usage.write_1h_tokens:
+        _revise(
+            memory,
+            lambda entry: (
+                replace(entry, ttl=TTL_5M, lifetime=300) if entry.written_at == receipt.at else entry
+            ),
+        )
+
+
+def warm_prefixes(memory: Memory, receipt: Receipt, tariff: Tariff, now: float) -> list[WarmPrefix]:
+    """The longest shared entry and the longest of the conversation's own, among those that this call used."""
+    theirs = (entry for entry in memory.conversation.entries if entry.prefix in receipt.entries)
+    used = [entry for entry in theirs if entry.used_at == receipt.at]
+    longest = {
+        entry.blocks <= receipt.shared_end: entry for entry in sorted(used, key=lambda entry: entry.blocks)
+    }
+    return [_described(memory, entry, tariff, now, shared=shared) for shared, entry in longest.items()]
+
+
+def reviewed(
+    memory: Memory, prefix: WarmPrefix, tariff: Tariff, now: float, pinged_at: float
+) -> WarmPrefix | None:
+    """The prefix as it stands now, unless it has been used again or has expired."""
+    entries = memory.habits.entries if prefix.shared else memory.conversation.entries
+    entry = next(
+        (each for each in entries if (each.prefix, each.used_at) == (prefix.identity, prefix.used_at)), None
+    )
+    if entry is None or (not prefix.shared and memory.conversation.seen_at > entry.used_at):
+        return None
+    if pinged_at:
+        renewed = entry = replace(entry, used_at=pinged_at)
+        _revise(memory, lambda each: renewed if each.prefix == renewed.prefix else each)
+    return _described(memory, entry, tariff, now, shared=prefix.shared) if entry.expires_at > now else None
+
+
+def _described(memory: Memory, entry: Entry, tariff: Tariff, now: float, *, shared: bool) -> WarmPrefix:
+    conversation, habits = memory.conversation, memory.habits
+    survival, burden = churn.head_survival(conversation.churn), 1.0
+    if shared:
+        outlook, since = (
+            timing.need_outlook(memory, now),
+            dict(habits.needed_at).get(entry.prefix, entry.written_at),
+        )
+    else:
+        outlook = timing.conversation_outlook(memory, now, calls_tool=conversation.calls_tool)
+        since, survival = conversation.seen_at, survival * churn.history_holds(conversation.churn)
+        if tariff.may_ping:
+            burden = entry.tokens / max(1, entry.tokens - _kept_warm_anyway(memory, entry))
+    idle = entry.expires_at - since
+    still_away = 1 - chance_by(outlook.next_gap, idle)
+    return WarmPrefix(
+        id=f"{entry.prefix:016x}" if shared else conversation.key,
+        conversation=conversation.key,
+        identity=entry.prefix,
+        shared=shared,
+        blocks=entry.blocks,
+        tokens=entry.tokens,
+        used_at=entry.used_at,
+        expires_at=entry.expires_at,
+        worth_ping=ping_pays(
+            tariff, Outlook(outlook.next_gap, outlook.later_gaps, survival, burden), entry.ttl, idle
+        ),
+        return_chance=1 - (1 - outlook.next_gap[-1]) / max(still_away, 1e-9),
+    )
+
+
+def _kept_warm_anyway(memory: Memory, entry: Entry) -> int:
+    """The tokens of a shared prefix that outlives this entry, and so is not saved by pinging it."""
+    own = {each.prefix for each in memory.conversation.entries if each.blocks < entry.blocks}
+    outliving = (
+        each for each in memory.habits.entries if each.prefix in own and each.expires_at > entry.expires_at
+    )
+    return max((each.tokens for each in outliving), default=0)
+
+
+def _revise(memory: Memory, revised: Callable[[Entry], Entry | None]) -> None:
+    for record in (memory.conversation, memory.habits):
+        record.entries = tuple(filter(None, map(revised, record.entries)))

@@ -1,0 +1,99 @@
+"""Why a request missed: from how it differs from the one before, and from what the provider reports."""
+
+import msgspec
+
+from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.v1 import common_pb2 as pb
+from warmline.v1.assembler_pb2 import ObserveResponse
+from warmline_assembler.conversations.memory import Past
+from warmline_assembler.conversations.records import Conversation, unpack
+from warmline_assembler.turn import Turn
+
+_SUMMARY = "the summary (BP3)"
+# What a conversation's `shape` holds a hash of, in the order in which a change loses the cache.
+# BP2 is not among them: it changes only with the summary, or once the cache is cold.
+SHAPE = ("the model", "tools (BP1)", "system text (BP1)", _SUMMARY, "settings")
+
+_NOTICEABLE = 0.1  # A loss under this share of the prompt still counts as a hit.
+
+
+class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
+    cause: pb.Verdict.ValueType  # Why any of `reusable_tokens` will not be read.
+    detail: str = ""
+    reusable_tokens: int = 0
+    reads: bool = False
+    is_marked: bool = False
+    lacks_markers: bool = False  # The model caches only what is marked, and this mode marks nothing.
+    was_withheld: bool = False  # Markers were allowed, and none was placed.
+    min_tokens: int = 0
+
+
+def cause_of_miss(
+    turn: Turn, past: Past, now: Conversation, *, opening_changed: bool
+) -> tuple[pb.Verdict.ValueType, str]:
+    if (limit := turn.request.route.max_ttl) == pb.TTL_NONE:
+        return pb.VERDICT_HOST_DOWNGRADED, "no markers are sent to this host"
+    if (earlier := past.earlier) is None:
+        return pb.VERDICT_BUILDING, ""
+    changed = next(
+        (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
+    )
+    if not changed and _has_slid(past, earlier):
+        return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped"
+    if not changed and past.match.kept < earlier.lasting_history:
+        changed = f"history (BP4), from block {past.match.kept + 1}"
+    if changed == _SUMMARY:
+        return pb.VERDICT_SUMMARISED, ""
+    if changed:
+        is_rerouted = opening_changed and turn.rules.mode == pb.MODE_OR_BLOCKS
+        return pb.VERDICT_OPENROUTER_HASH_CHANGED if is_rerouted else pb.VERDICT_PREFIX_CHANGED, changed
+
+    idle = turn.now - earlier.seen_at
+    entry = max(
+        (each for each in earlier.entries if each.used_at >= earlier.seen_at),
+        key=lambda each: each.blocks,
+        default=None,
+    )
+    if entry and entry.expires_at <= turn.now:
+        if limit == pb.TTL_5M and idle < turn.rules.lifetime(pb.TTL_1H):
+            return pb.VERDICT_HOST_DOWNGRADED, f"idle for {_duration(idle)}, and this host keeps five minutes"
+        return pb.VERDICT_EXPIRED, f"idle for {_duration(idle)}"
+    return pb.VERDICT_BUILDING, ""
+
+
+def judge(expected: Expectation, usage: pb.Usage) -> ObserveResponse:
+    total, read, written = prompt_tokens(usage), usage.read_tokens, written_tokens(usage)
+    missed = max(0, min(expected.reusable_tokens, total) - read)
+    if not usage.cache_reported:
+        return ObserveResponse(verdict=pb.VERDICT_USAGE_NOT_REPORTED)
+    if read and missed <= total * _NOTICEABLE:
+        return ObserveResponse(verdict=pb.VERDICT_HIT)
+    if not (read or written) and total < expected.min_tokens:
+        return ObserveResponse(
+            verdict=pb.VERDICT_UNDER_MINIMUM, detail=f"{total} of {expected.min_tokens} tokens"
+        )
+    if not (read or written) and (expected.is_marked or (expected.lacks_markers and expected.reads)):
+        return ObserveResponse(verdict=pb.VERDICT_MARKERS_IGNORED, missed_tokens=missed)
+    if not read and expected.reads:
+        return ObserveResponse(verdict=pb.VERDICT_ROUTING_DRIFT, missed_tokens=missed)
+    if expected.cause != pb.VERDICT_BUILDING:
+        return ObserveResponse(verdict=expected.cause, detail=expected.detail, missed_tokens=missed)
+    if read:
+        return ObserveResponse(verdict=pb.VERDICT_HIT)
+    return ObserveResponse(
+        verdict=pb.VERDICT_NOT_WORTH_WRITING if expected.was_withheld else pb.VERDICT_BUILDING
+    )
+
+
+def _has_slid(past: Past, earlier: Conversation) -> bool:
+    """Where the two requests part, this one skips ahead to a later exchange."""
+    kept = past.match.kept
+    return past.is_next_turn and not set(past.history.ids[kept : kept + 1]).isdisjoint(
+        unpack(earlier.history)[kept + 2 :]
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"

@@ -1,0 +1,1 @@
+"""Buying cache: where markers go, and for how long."""

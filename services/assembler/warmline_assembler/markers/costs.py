@@ -1,0 +1,101 @@
+"""The one cost model. Every figure is for one token, in units of the plain input price.
+
+A token that is used again and again, and found warm with chance p, costs this much for each use:
+
+    write * (1 - p)  +  read * p  +  read * pings
+
+The cheapest such figure, or 1 for never caching, is what it costs to meet the token cold. Meeting it warm
+saves that, less the read, on each use until the next miss. A write or a ping pays if the chance of collecting
+that saving is worth more than its price.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from warmline.v1.common_pb2 import Ttl
+from warmline_assembler.learning.rhythm import EDGES, Gaps, chance_by
+
+_MOST_CERTAIN = 0.99  # Every conversation ends.
+
+_MARGIN = 0.025  # The premium is certain and the saving an estimate, so breaking even is not enough.
+
+Gains = dict[Ttl.ValueType, float]
+
+
+class Offer(msgspec.Struct, frozen=True):
+    price: float
+    lifetime: int
+
+
+class Tariff(msgspec.Struct, frozen=True):
+    read: float
+    offers: Mapping[Ttl.ValueType, Offer]  # Longest first.
+    may_ping: bool
+
+
+class Outlook(msgspec.Struct, frozen=True):
+    """What is expected of some tokens."""
+
+    next_gap: Gaps
+    later_gaps: Gaps
+    survival: float = 1.0  # The chance that the next request still starts with them.
+    ping_burden: float = 1.0  # A ping reads the whole prefix: this many tokens for each that it keeps.
+
+
+def write_gains(tariff: Tariff, outlook: Outlook) -> Gains:
+    """What a write at each lifetime is expected to save over sending the token plain."""
+    worth = _worth_of_warmth(tariff, outlook)
+    return {
+        ttl: max(
+            chance * worth[ttl] - pings for chance, pings in _holds(tariff, outlook, outlook.next_gap, offer)
+        )
+        - (offer.price - 1 + _MARGIN)
+        for ttl, offer in tariff.offers.items()
+    }
+
+
+def ping_pays(tariff: Tariff, outlook: Outlook, ttl: Ttl.ValueType, idle: float) -> bool:
+    """Whether to renew an entry that would expire `idle` seconds after its last real use."""
+    if not tariff.may_ping or ttl not in tariff.offers:
+        return False
+    worth, already = (
+        _worth_of_warmth(tariff, outlook)[ttl],
+        outlook.survival * chance_by(outlook.next_gap, idle),
+    )
+    holds = _holds(tariff, outlook, outlook.next_gap, tariff.offers[ttl], idle)
+    return any((chance - already) * worth > pings > 0 for chance, pings in holds)
+
+
+def _worth_of_warmth(tariff: Tariff, outlook: Outlook) -> Gains:
+    """What finding the token warm saves, that time and in the run of hits that follows."""
+    read = tariff.read
+    holds = {
+        ttl: list(_holds(tariff, outlook, outlook.later_gaps, offer)) for ttl, offer in tariff.offers.items()
+    }
+    cold = 1.0
+    for ttl, offer in tariff.offers.items():
+        for chance, pings in holds[ttl]:
+            cold = min(cold, offer.price * (1 - chance) + read * chance + pings)
+    return {ttl: max((cold - read - pings) / (1 - chance) for chance, pings in holds[ttl]) for ttl in holds}
+
+
+def _holds(
+    tariff: Tariff, outlook: Outlook, gaps: Gaps, offer: Offer, start: float = 0
+) -> Iterator[tuple[float, float]]:
+    """For each time at which we could give up: the chance of a hit by then, and what pings will have cost."""
+    start = start or offer.lifetime
+    survival = outlook.survival * _MOST_CERTAIN
+    returned, spent = chance_by(gaps, start), 0.0
+    yield returned * survival, spent
+    if not tariff.may_ping:
+        return
+    for edge, returned_by_edge in zip(EDGES, gaps, strict=True):
+        if edge >= start + offer.lifetime * 0.9:
+            pings = (edge - start) / offer.lifetime
+            still_away = 1 - returned - (returned_by_edge - returned) * (pings - 1) / (2 * pings)
+            spent += pings * still_away * tariff.read * outlook.ping_burden
+            if spent > offer.price:
+                return
+            start, returned = edge, returned_by_edge
+            yield returned * survival, spent

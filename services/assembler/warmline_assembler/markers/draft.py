@@ -1,0 +1,55 @@
+"""A request that is laid out but not yet marked, and the positions in it that matter."""
+
+import msgspec
+
+from warmline.prompt.notes import note_position
+from warmline_assembler.conversations.memory import Memory, Past
+from warmline_assembler.layout.steps import Layout
+from warmline_assembler.learning import churn
+from warmline_assembler.markers.entries import Prefixes
+from warmline_assembler.turn import Turn
+
+LIKELY = 0.5
+
+
+class Landmarks(msgspec.Struct, frozen=True):
+    """Positions in a laid-out prompt."""
+
+    bp1: int
+    shared: int  # BP1 and BP2, which other conversations have too.
+    head: int  # Those and BP3.
+    survival: dict[int, float]  # The chance that the next request matches up to each of these.
+    lasting: int  # The last that it probably will.
+
+
+class Draft(msgspec.Struct, frozen=True):
+    turn: Turn
+    past: Past
+    memory: Memory
+    layout: Layout
+    prefixes: Prefixes
+    marks: Landmarks
+
+    @property
+    def reaches_minimum(self) -> bool:
+        return self.prefixes.all_tokens >= self.turn.rules.profile.min_tokens
+
+
+def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
+    prompt, habit = layout.prompt, memory.conversation.churn
+    shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
+    bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
+    end = len(prompt.history)
+    if layout.notes or (prompt.messages and prompt.messages[-1].get("role") == "assistant"):
+        # Notes go here, and a prefill comes back as part of a longer reply.
+        last = note_position(prompt.messages)
+        while end and last is not None and prompt.history[end - 1].message > last:
+            end -= 1
+
+    holds = churn.head_survival(habit)
+    survival = {min(head, habit.head_kept): 1.0} if holds < 1 else {}
+    survival.setdefault(shared, holds)
+    for position, chance in churn.history_survival(habit, len(prompt.history)).items():
+        survival.setdefault(head + min(position, end), holds * chance)
+    lasting = max((position for position, chance in survival.items() if chance >= LIKELY), default=0)
+    return Landmarks(bp1, shared, head, survival, lasting)

@@ -1,0 +1,92 @@
+"""Our picture of the provider's cache.
+
+Where the provider's documentation is silent, this takes the cautious side: a hit renews only its own entry,
+and whatever is written on top of a five-minute hit lasts five minutes.
+"""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import attrgetter
+
+import msgspec
+from msgspec.structs import replace
+
+from warmline.prompt.blocks import Prompt
+from warmline.v1.common_pb2 import TTL_1H, Usage
+from warmline_assembler.conversations.records import Entry, id_of, id_of_all, ids_of
+from warmline_assembler.markers.rules import Rules
+from warmline_assembler.markers.slots import Markers
+
+_KEPT_ENTRIES = 5
+_HISTORY_SETTINGS = (
+    "tool_choice",
+    "thinking",
+    "output_config",
+    "reasoning",
+    "reasoning_effort",
+    "response_format",
+)
+
+
+class Prefixes:
+    """Each prefix of a laid-out prompt, by position: its size, its identity, and whether it is warm."""
+
+    def __init__(
+        self, prompt: Prompt, upstream: str, token_ratio: float, entries: Iterable[Entry], now: float
+    ) -> None:
+        self.ids = ids_of(prompt.blocks)
+        self.head = len(prompt.tool_blocks) + len(prompt.system_blocks)
+        self.model = id_of(upstream, prompt.model)
+        self.settings = id_of(self.model, [prompt.fields.get(name) for name in _HISTORY_SETTINGS])
+        self._estimates = [0, *accumulate([block.tokens for block in prompt.blocks])]
+        self._token_ratio = token_ratio
+        self.all_tokens = self.tokens(len(self.ids))
+        live = sorted([entry for entry in entries if entry.expires_at > now], key=attrgetter("expires_at"))
+        self.warm = {entry.blocks: entry for entry in live if self.identity(entry.blocks) == entry.prefix}
+        self.warm_end = max(self.warm, default=0)
+
+    def tokens(self, position: int) -> int:
+        return round(self._estimates[position] * self._token_ratio)
+
+    def identity(self, position: int) -> int:
+        return id_of_all(self.ids[:position], self.settings if position > self.head else self.model)
+
+
+class Forecast(msgspec.Struct, frozen=True):
+    hit: Entry | None  # Already renewed.
+    written: list[Entry]
+    usage: Usage
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.hit, *self.written] if self.hit else self.written
+
+
+def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> Forecast:
+    """What the provider will read and write for these markers."""
+    reach = rules.lookback if rules.marker_field else len(prefixes.ids)
+    reached = [
+        position for position in prefixes.warm if any(0 <= marker - position <= reach for marker in markers)
+    ]
+    hit = replace(prefixes.warm[max(reached)], used_at=now) if reached else None
+    position = hit.blocks if hit else 0
+    usage, written = Usage(read_tokens=prefixes.tokens(position)), []
+    for marker, ttl in sorted(markers.items()):
+        if marker > position and (tokens := prefixes.tokens(marker)) >= rules.profile.min_tokens:
+            if ttl == TTL_1H:
+                usage.write_1h_tokens += tokens - prefixes.tokens(position)
+            elif rules.marker_field:
+                usage.write_5m_tokens += tokens - prefixes.tokens(position)
+            position, lasts = marker, min(ttl, hit.ttl) if hit else ttl
+            written.append(
+                Entry(prefixes.identity(marker), marker, tokens, now, now, rules.lifetime(lasts), lasts)
+            )
+    return Forecast(hit, written, usage)
+
+
+def with_entries(entries: Iterable[Entry], fresh: Iterable[Entry]) -> tuple[Entry, ...]:
+    """The few that were used last, and the few that will last longest."""
+    known = {entry.prefix: entry for entry in (*entries, *fresh)}.values()
+    newest = sorted(known, key=attrgetter("used_at"))[-_KEPT_ENTRIES:]
+    longest_lived = sorted(known, key=attrgetter("expires_at"))[-_KEPT_ENTRIES:]
+    return tuple(dict.fromkeys(longest_lived + newest))

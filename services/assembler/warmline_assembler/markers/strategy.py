@@ -1,0 +1,118 @@
+"""Turns what is known of a client into the markers of one request."""
+
+import math
+
+from msgspec.structs import replace
+
+from warmline.prompt.blocks import Prompt
+from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
+from warmline_assembler.conversations.memory import Memory
+from warmline_assembler.conversations.recognition import Kinship
+from warmline_assembler.learning import timing
+from warmline_assembler.markers.costs import Gains, Tariff, write_gains
+from warmline_assembler.markers.draft import LIKELY, Draft, Landmarks
+from warmline_assembler.markers.placement import Stretch, Wish, wishes
+from warmline_assembler.markers.slots import Markers, admitted, markable_by, own_markers
+from warmline_assembler.pins import can_prefer_provider
+from warmline_assembler.turn import Turn
+
+_WORTH_OF_CHOICE = 0.3
+_CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
+
+
+def added_markers(draft: Draft) -> Markers:
+    turn, prompt, prefixes, marks = draft.turn, draft.layout.prompt, draft.prefixes, draft.marks
+    if not draft.reaches_minimum:
+        return {}
+    own, slots = own_markers(prompt)
+    if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):
+        return {}
+    tariff = _without_unpinned_hour(turn, draft.memory)
+    longest = max(tariff.offers)
+    if turn.classic:
+        wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
+    else:
+        stretches = _stretches(draft, tariff)
+        spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=prefixes.warm_end)
+        wanted = wishes(
+            stretches, spares, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
+        )
+    placed = ((markable_by(prompt, position, turn.rules), min(ttl, longest)) for position, ttl in wanted)
+    large_enough = (wish for wish in placed if prefixes.tokens(wish[0]) >= turn.rules.profile.min_tokens)
+    return admitted(large_enough, own, slots, longest)
+
+
+def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
+    """The client marks what will last, or nearly all of it."""
+    reached = max((position for position in own if position <= marks.lasting), default=0)
+    if reached <= marks.head:
+        return 0 < reached == marks.lasting
+    unmarked_messages = prompt.blocks[marks.lasting - 1].message - prompt.blocks[reached - 1].message
+    return unmarked_messages <= _CLIENT_SLACK_MESSAGES
+
+
+def _without_unpinned_hour(turn: Turn, memory: Memory) -> Tariff:
+    served_by = memory.conversation.served_by
+    if turn.rules.mode != MODE_OR_BLOCKS or can_prefer_provider(turn.prompt.fields, served_by):
+        return turn.tariff
+    offers = {ttl: offer for ttl, offer in turn.tariff.offers.items() if ttl != TTL_1H}
+    return replace(turn.tariff, offers=offers)
+
+
+def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> list[Wish]:
+    user_ends = {
+        block.message: index + 1
+        for index, block in enumerate(prompt.history)
+        if block.role in ("user", "tool")
+    }
+    rolling = [marks.head + end for end in list(user_ends.values())[-2:-1]]
+    return [(position, ttl) for position in (*rolling, marks.bp1, marks.shared, marks.head)]
+
+
+def _stretches(draft: Draft, tariff: Tariff) -> list[Stretch]:
+    rules, prefixes, marks, match = draft.turn.rules, draft.prefixes, draft.marks, draft.past.match
+    shared_end, survival = marks.shared, dict(marks.survival)
+    if match.kinship == Kinship.SIBLING and marks.head + match.kept < marks.lasting:
+        shared_end = marks.head + match.kept
+        survival.setdefault(shared_end, survival[marks.shared])
+
+    stretches: dict[int, Stretch] = {}
+    for position, chance in sorted(survival.items(), reverse=True):
+        end = markable_by(draft.layout.prompt, position, rules)
+        if prefixes.tokens(end) < rules.profile.min_tokens or end <= prefixes.warm_end:
+            break
+        stretches[end] = Stretch(end, _gains(draft, tariff, chance, is_shared=position <= shared_end))
+    return list(reversed(stretches.values()))
+
+
+def _gains(draft: Draft, tariff: Tariff, survival: float, *, is_shared: bool) -> Gains:
+    turn = draft.turn
+    if turn.fixed_ttl:
+        return {ttl: survival - LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in tariff.offers}
+    outlook = (timing.use_outlook if is_shared else timing.conversation_outlook)(draft.memory, turn.now)
+    gains = write_gains(tariff, replace(outlook, survival=survival))
+    if is_shared:
+        _favour_the_hour(gains, if_above=0)
+    elif draft.prefixes.warm_end <= draft.marks.head or not turn.in_tool_round:
+        _favour_the_hour(gains, if_above=_WORTH_OF_CHOICE)
+    return gains
+
+
+def _favour_the_hour(gains: Gains, *, if_above: float) -> None:
+    """An hour's entry can carry five-minute ones but not the reverse, so it wins a close call."""
+    if gains.get(TTL_1H, 0) > if_above:
+        gains[TTL_1H] += _WORTH_OF_CHOICE
+
+
+def _spares(prompt: Prompt, marks: Landmarks, large: int, first_new: int) -> list[int]:
+    """Where another request may part from this one: after the persona, a document, or the last reply."""
+    fresh = range(max(first_new, marks.head), marks.lasting - 1)
+    documents = [index + 1 for index in fresh[-20:] if prompt.blocks[index].tokens >= large]
+    replies = [index + 1 for index in fresh[-20:] if prompt.blocks[index].role == "assistant"]
+    return [
+        marks.shared,
+        *documents[-1:],
+        marks.bp1,
+        *(replies[-1:] if first_new <= marks.head else ()),
+        marks.head,
+    ]

@@ -1,0 +1,1 @@
+"""Text that the gateway adds to a request."""

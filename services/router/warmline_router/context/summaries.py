@@ -1,0 +1,145 @@
+"""The router's side of BP2 and BP3: asking for them, doing without the summarizer, and overflow."""
+
+import asyncio
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from warmline import dialects
+from warmline.auth import LOCAL_TENANT, Caller
+from warmline.bounds import CountedCache
+from warmline.errors import InvalidRequest
+from warmline.prompt.blocks import Prompt
+from warmline.prompt.summary_binding import Binding, History
+from warmline.runtime import Runtime
+from warmline.summary_policy import is_unasked_agent_loop, says_too_long, takes_summaries
+from warmline.v1.common_pb2 import AppliedSummary
+from warmline.v1.summarizer_pb2 import GetContextResponse
+from warmline_router import outgoing
+from warmline_router.background.upkeep import Upkeep, compress_request
+from warmline_router.messages import Response
+from warmline_router.peers import Peers
+from warmline_router.reporting import accounting
+from warmline_router.reporting.outbox import Outbox
+from warmline_router.turn import Turn
+
+_REMEMBERED_BYTES = 32 << 20
+_REMEMBERED_SECONDS = 86_400
+_DECISION_SECONDS = 2.0  # The summarizer declines at once. A job that runs longer has been taken on.
+_SHORTEST_HISTORY = 6
+_RETRY_HEADERS = {"content-type": "application/json", "retry-after": "20", "x-should-retry": "true"}
+_RETRY_MESSAGE = (
+    "This conversation does not fit the model until Warmline has summarised it. Try again shortly."
+)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class _Seen:
+    id: str
+    text: str
+    binding: Binding
+
+
+class Summaries:
+    def __init__(self, runtime: Runtime, peers: Peers, outbox: Outbox, upkeep: Upkeep) -> None:
+        self._runtime, self._summarizer, self._outbox, self._upkeep = (
+            runtime,
+            peers.summarizer,
+            outbox,
+            upkeep,
+        )
+        self._daily = ""
+        self._seen = CountedCache[tuple[str, str], _Seen](
+            "seen_summaries",
+            _REMEMBERED_BYTES,
+            _REMEMBERED_SECONDS,
+            size_of=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
+        )
+
+    async def add_context(self, turn: Turn, prompt: Prompt, dry_run: bool) -> None:
+        question, caller = (
+            outgoing.context_request(turn, prompt, dry_run),
+            Caller(turn.tenant, is_service=True),
+        )
+        answer = await self._summarizer.ask("get_context", question, caller, size=len(turn.request.body))
+        turn.lacks_summarizer = answer is None
+        turn.context = answer or self._from_memory(turn, prompt)
+        self._daily = turn.context.context.daily
+        for call in turn.context.daily_calls:
+            self._outbox.add(accounting.own_call(call, LOCAL_TENANT, turn.started_at))
+
+    def remember(self, turn: Turn) -> None:
+        """Once the assembler has named the session."""
+        key, summary = (turn.tenant, turn.session), turn.context.context.summary
+        if turn.lacks_summarizer:
+            return
+        if not summary.id:
+            self._seen.pop(key, None)
+        elif (seen := self._seen.get(key)) and seen.id == summary.id:
+            self._seen[key] = seen
+        elif len(turn.context.binding) < _REMEMBERED_BYTES // 4:
+            binding = msgspec.msgpack.decode(turn.context.binding, type=Binding)
+            self._seen[key] = _Seen(summary.id, summary.text, binding)
+
+    def forget(self, tenant: str, session: str) -> None:
+        for key in [key for key in self._seen if key[0] == tenant and session in ("", key[1])]:
+            self._seen.pop(key, None)
+
+    def withdraw(self, ids: Container[str]) -> None:
+        """Their user has deleted or corrected them."""
+        self._upkeep.withdraw(ids)
+        for key in [key for key, seen in self._seen.items() if seen.id in ids]:
+            self._seen.pop(key, None)
+
+    async def overflow(self, turn: Turn, error: bytes) -> Response | None:
+        """A retryable error in place of the upstream's, if a summary would make this request fit."""
+        prompt = turn.prompt if turn.layout and says_too_long(turn.status, error) else None
+        if not (prompt and self._may_summarise(turn, prompt)):
+            return None
+        if len(prompt.messages) < _SHORTEST_HISTORY or is_unasked_agent_loop(prompt, turn.request.options):
+            return None
+        if not turn.lacks_summarizer and await self._is_declined(turn):
+            return None
+        return Response(
+            503, dict(_RETRY_HEADERS), dialects.error_body(turn.request.dialect, 503, _RETRY_MESSAGE)
+        )
+
+    async def _is_declined(self, turn: Turn) -> bool:
+        request = compress_request(turn, token_ratio=0)
+        request.overflowed, request.body = True, turn.gist.body
+        declined = False
+
+        async def compress() -> None:
+            nonlocal declined
+            response = await self._upkeep.compress(request, turn.request.caller, turn.target.is_relay)
+            declined = not (response.compressed or response.running)
+
+        await asyncio.wait([self._runtime.spawn(compress())], timeout=_DECISION_SECONDS)
+        return declined
+
+    def _from_memory(self, turn: Turn, prompt: Prompt) -> GetContextResponse:
+        response = GetContextResponse()
+        response.context.daily = self._daily
+        theirs = [seen for (tenant, _), seen in self._seen.items() if tenant == turn.tenant]
+        with suppress(InvalidRequest):  # The upstream will say what is wrong with it.
+            if (
+                theirs
+                and self._may_summarise(turn, prompt)
+                and (summary := _bound(theirs, History(prompt), turn.request.options.session))
+            ):
+                response.context.summary.CopyFrom(summary)
+        return response
+
+    def _may_summarise(self, turn: Turn, prompt: Prompt) -> bool:
+        return takes_summaries(prompt, turn.request.options, turn.headers, self._runtime.settings)
+
+
+def _bound(candidates: list[_Seen], history: History, named: str) -> AppliedSummary | None:
+    present = set(history.digests)
+    likely = [seen for seen in candidates if seen.binding.last_shown in present]
+    for seen in sorted(likely, key=lambda seen: seen.binding.covered, reverse=True):
+        if (replaced := history.replaced_by(seen.binding, named)) is not None:
+            return AppliedSummary(id=seen.id, text=seen.text, replaced_messages=replaced)
+    return None

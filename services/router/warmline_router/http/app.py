@@ -1,0 +1,181 @@
+"""The HTTP endpoints, as plain ASGI."""
+
+import asyncio
+import base64
+import logging
+import re
+from collections.abc import Awaitable
+from contextlib import suppress
+from urllib.parse import parse_qsl, quote
+
+from warmline import asgi, dialects
+from warmline.asgi import Message, Probes, Receive, Send
+from warmline.auth import Caller
+from warmline.errors import NotFound, RateLimited, Unauthenticated, WarmlineError
+from warmline.upstreams.hosts import ENDPOINTS
+from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, Dialect
+from warmline.v1.stats_pb2 import GetPageRequest
+from warmline_router.http import browsers
+from warmline_router.http.bodies import read_body
+from warmline_router.http.recorder import Recorder
+from warmline_router.http.side_calls import SideCalls
+from warmline_router.messages import Parts, Request, Response, options_from
+from warmline_router.service import Router
+
+log = logging.getLogger(__name__)
+
+_DIALECTS = {path: dialect for dialect, path in ENDPOINTS.items()} | {
+    "/messages/count_tokens": DIALECT_MESSAGES
+}
+_PAGES = ("", "/cache-stats", "/cache-stats.json", "/metrics")
+_VERSION = re.compile(
+    r"(/api(?=/v1/))?(/v1(?=/|$))*"
+)  # Clients add /v1 to a base that may already end in it.
+_CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
+
+
+class HttpApp:
+    def __init__(self, router: Router, probes: Probes | None = None) -> None:
+        self._router, self._probes = router, probes or Probes()
+        self._settings, self._gate = router.runtime.settings, router.runtime.gate
+        self._side_calls = SideCalls(router.pipeline, router.runtime)
+        self._recorder = Recorder(router.runtime, self._settings.record) if self._settings.record else None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        path = _VERSION.sub("", scope["path"], count=1).rstrip("/")
+        if path in ("/healthz", "/readyz"):
+            return await self._probes(scope, receive, send)
+        headers = asgi.decoded(scope["headers"])
+        dialect = _DIALECTS.get(path) or (
+            DIALECT_MESSAGES if "anthropic-version" in headers else DIALECT_CHAT
+        )
+        client = _Client(receive, send, self._probes)
+        try:
+            client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
+            if scope["method"] == "OPTIONS":
+                await client.send(Response(200, browsers.preflight(headers), b""))
+            elif path in _PAGES and scope["method"] in ("GET", "HEAD"):
+                await self._show(scope, path, headers, client)
+            else:
+                caller = await self._gate.identify(headers)
+                with self._router.pipeline.admission.admitted(caller.tenant, headers):
+                    await self._proxy(scope, path, dialect, headers, caller, client)
+        except Exception as error:
+            if client.has_started:
+                raise  # The server then breaks the connection, which is all that is left to say.
+            await client.send(_error_response(error, dialect, is_page=path in _PAGES))
+        return None
+
+    async def _proxy(
+        self,
+        scope: Message,
+        path: str,
+        dialect: Dialect.ValueType,
+        headers: dict[str, str],
+        caller: Caller,
+        client: "_Client",
+    ) -> None:
+        method = scope["method"]
+        body = await read_body(client.receive, headers, self._settings.router.upstream_timeout_seconds)
+        query = scope["query_string"].decode("latin-1")
+        request = Request(caller, dialect, headers, body, options_from(headers), query)
+        if method == "POST" and path == "/messages/count_tokens":
+            await client.relay(self._side_calls.count_tokens(request))
+        elif method == "POST" and path in _DIALECTS:
+            if self._recorder:
+                self._recorder.add(f"/v1{path}", headers, body)
+            await client.relay(self._router.pipeline.answer(request))
+        elif method == "GET" and path == "/models":
+            await client.relay(self._side_calls.models(request))
+        elif _may_be_the_providers(path, scope):
+            await client.relay(self._side_calls.forward(request, method, quote(path, safe="/:@")))
+        else:
+            raise NotFound(f"no such endpoint: {method} {scope['path'][:200]}")
+
+    async def _show(self, scope: Message, path: str, headers: dict[str, str], client: "_Client") -> None:
+        if not path:  # Also answers the probe that some clients send to a base address.
+            is_browser = "text/html" in headers.get("accept", "")
+            return await client.send(Response(302 if is_browser else 200, {"location": "/cache-stats"}, b""))
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
+        caller = await self._viewer(headers, must_log_in=query.pop("login", None) is not None)
+        if path == "/metrics":
+            await self._router.pipeline.server_metrics.refresh()
+            return await self._probes({"path": path}, client.receive, client.send_message)
+        await self._router.pipeline.outbox.flush()
+        wanted = GetPageRequest(json=path.endswith(".json"), query=query)
+        page = await self._router.peers.stats.wait_for("get_page", wanted, caller)
+        return await client.send(Response(200, dict(page.headers), page.body))
+
+    async def _viewer(self, headers: dict[str, str], *, must_log_in: bool) -> Caller:
+        """Only pages take Basic: a browser adds it by itself, so it must never be able to spend."""
+        scheme, _, encoded = headers.get("authorization", "").partition(" ")
+        if must_log_in and not scheme:
+            raise Unauthenticated("log in with your key as the password")
+        if scheme.lower() == "basic":
+            try:
+                name, _, password = base64.b64decode(encoded).decode().partition(":")
+            except ValueError:
+                raise Unauthenticated("authorization: not valid Basic credentials") from None
+            headers = {"x-api-key": password or name}
+        return await self._gate.identify(headers)
+
+
+class _Client:
+    def __init__(self, receive: Receive, send: Send, probes: Probes) -> None:
+        self.receive, self.send_message, self._probes = receive, send, probes
+        self.extra_headers: dict[str, str] = {}
+        self.has_started = False
+
+    async def send(self, response: Response) -> None:
+        self.has_started, headers = True, response.headers | self.extra_headers
+        if not self._probes.ready:  # The client then reconnects, to a replica that is staying.
+            headers["connection"] = "close"
+        if response.body is None:
+            await asgi.start(self.send_message, response.status, headers)
+        else:
+            await asgi.respond(self.send_message, response.status, headers, response.body)
+
+    async def relay(self, answering: Awaitable[Response | Parts]) -> None:
+        """Sends each part as it comes. If the client leaves, whatever the answer waits for is cancelled."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as patience:
+                departure, parts = asyncio.ensure_future(self._expire_on_departure(patience)), None
+                try:
+                    if isinstance(answer := await answering, Response):
+                        await self.send(answer)
+                    else:
+                        await self._send_all(parts := answer)
+                finally:
+                    departure.cancel()  # First: a response that has been sent looks like a departure.
+                    if parts:
+                        await parts.aclose()
+
+    async def _send_all(self, parts: Parts) -> None:
+        send = self.send_message
+        async for part in parts:
+            if isinstance(part, bytes):
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            else:
+                await self.send(part)
+                if part.body is not None:
+                    return
+        await send({"type": "http.response.body"})
+
+    async def _expire_on_departure(self, patience: asyncio.Timeout) -> None:
+        await self.receive()
+        patience.reschedule(0)
+
+
+def _may_be_the_providers(path: str, scope: Message) -> bool:
+    looks_like_an_api = "/v1/" in scope["path"] or scope["method"] == "POST" or path.startswith("/models/")
+    return looks_like_an_api and path not in _DIALECTS and path not in _PAGES and ".." not in path
+
+
+def _error_response(error: Exception, dialect: Dialect.ValueType, *, is_page: bool) -> Response:
+    if not isinstance(error, WarmlineError):
+        log.error("A request failed", exc_info=error)
+        error = WarmlineError("an internal error was logged")
+    headers = {"content-type": "application/json"} | (_CHALLENGE if is_page and error.status == 401 else {})
+    if isinstance(error, RateLimited):
+        headers["retry-after"] = str(error.retry_after)
+    return Response(error.status, headers, dialects.error_body(dialect, error.status, str(error)))

@@ -1,0 +1,1 @@
+"""What happened: usage, the log and metrics."""

@@ -1,0 +1,118 @@
+"""What self-hosted servers publish about their KV caches. Their metric names are in `servers.toml`."""
+
+import asyncio
+import math
+import time
+import tomllib
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.resources import files
+from urllib.parse import urlsplit
+
+import msgspec
+from prometheus_client import Gauge
+from prometheus_client.parser import text_string_to_metric_families
+
+from warmline.errors import Unavailable
+from warmline.upstreams.client import Provider
+from warmline.upstreams.hosts import Host, Hosts
+from warmline.v1.common_pb2 import DIALECT_CHAT
+
+FIGURES = {
+    "hit_ratio": "Share of prompt tokens that were reused",
+    "kv_usage_ratio": "Share of KV memory in use",
+    "computed_tokens": "Prompt tokens that were not reused",
+    "evicted_tokens": "Tokens evicted",
+    "sampled_evicted_blocks": "Evictions among the sampled blocks",
+    "preempted_requests": "Requests that lost their KV memory",
+    "first_token_seconds": "Mean seconds to the first token",
+}
+
+_GAUGES = {name: Gauge(f"warmline_server_{name}", text, ["upstream"]) for name, text in FIGURES.items()}
+_TIMEOUT_SECONDS = 3
+_FRESH_SECONDS = 5
+
+
+class _Formula(msgspec.Struct, frozen=True):
+    of: list[str]
+    per: list[str] = []
+    mean: bool = False
+
+    def value(self, samples: Mapping[str, list[float]]) -> float | None:
+        above, below = (
+            [value for name in names for value in samples.get(name, ())] for names in (self.of, self.per)
+        )
+        divisor = sum(below) if self.per else len(above) if self.mean else 1
+        return sum(above) / divisor if above and divisor else None
+
+
+_SERVERS = msgspec.convert(
+    tomllib.loads(files(__package__).joinpath("servers.toml").read_text("utf-8")),
+    dict[str, dict[str, _Formula]],
+)
+_WANTED = tuple({name for each in _SERVERS.values() for f in each.values() for name in (*f.of, *f.per)})
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    server: str  # Its kind, or why there are no figures.
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+def parse(text: str) -> Reading:
+    """Line by line, so that a malformed one hides no other, and the many unwanted ones cost little."""
+    samples: dict[str, list[float]] = defaultdict(list)
+    for line in text.splitlines():
+        if line.startswith(_WANTED):
+            with suppress(ValueError, IndexError):
+                for family in text_string_to_metric_families(line):
+                    for sample in family.samples:
+                        if math.isfinite(sample.value):
+                            samples[sample.name].append(sample.value)
+    for server, formulas in _SERVERS.items():
+        values = {name: formula.value(samples) for name, formula in formulas.items()}
+        if figures := {name: value for name, value in values.items() if value is not None}:
+            return Reading(server, figures)
+    return Reading("publishes no known metrics")
+
+
+async def read(provider: Provider, host: Host) -> Reading:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            url, headers = server_url(host, "/metrics"), host.key_headers(host.key, DIALECT_CHAT)
+            reply = await provider.send(url, headers, method="GET")
+            body = await reply.read()
+    except (Unavailable, TimeoutError):
+        return Reading("does not answer")
+    if reply.status != 200:
+        return Reading(f"answers {reply.status} at /metrics")
+    return await asyncio.to_thread(parse, body.decode(errors="replace"))
+
+
+def server_url(host: Host, path: str) -> str:
+    """A server's own endpoints lie beside its `/v1`."""
+    base = urlsplit(host.url(""))
+    return base._replace(path=base.path.removesuffix("/v1") + path).geturl()
+
+
+class ServerMetrics:
+    """Servers are read only when the gateway's own metrics are, so nobody pays who does not look."""
+
+    def __init__(self, provider: Provider, hosts: Hosts) -> None:
+        self.servers = {host for host in hosts.configured if host.settings.self_hosted}
+        self._provider, self._fresh_until = provider, 0.0
+
+    async def refresh(self) -> None:
+        if self.servers and time.monotonic() >= self._fresh_until:
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
+            await asyncio.gather(*map(self._publish, self.servers))
+
+    async def _publish(self, host: Host) -> None:
+        figures = (await read(self._provider, host)).figures
+        for name, gauge in _GAUGES.items():
+            if name in figures:
+                gauge.labels(host.name).set(figures[name])
+            else:
+                gauge.remove(host.name)

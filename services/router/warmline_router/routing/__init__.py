@@ -1,0 +1,1 @@
+"""Which upstream is next, and with which limits."""

@@ -1,0 +1,27 @@
+"""Consistent hashing with bounded load. It needs no state, so every replica ranks a pool alike."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+
+from xxhash import xxh3_64_intdigest
+
+from warmline.upstreams.hosts import Target
+
+_LOAD_FACTOR = 1.25
+_ALWAYS_ROOM = 2  # So few open requests say nothing about a member's load.
+
+
+def ranked(pool: Sequence[Target], tenant: str, conversation: str = "") -> list[Target]:
+    """By rendezvous hashing: taking a member out leaves the order of the others as it was."""
+    owner = f"{tenant}\n{conversation}"
+    return sorted(pool, key=lambda each: xxh3_64_intdigest(f"{each.host.name}\n{owner}".encode()))
+
+
+def home(pool: Sequence[Target], tenant: str) -> Target:
+    return pool[0] if len(pool) == 1 else ranked(pool, tenant)[0]
+
+
+def first_with_room(members: Sequence[Target], load: Mapping[str, int]) -> Target:
+    loads = [load.get(each.host.name, 0) for each in members]
+    bound = max(_ALWAYS_ROOM, ceil(_LOAD_FACTOR * (sum(loads) + 1) / len(members)))
+    return next(member for member, busy in zip(members, loads, strict=True) if busy < bound)

@@ -1,0 +1,73 @@
+"""Responses as JSON and CSV. Numbers stay numbers, and what is unknown is null or an empty cell."""
+
+import csv
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, TextIO
+
+from google.protobuf.message import Message
+
+from warmline.jsonio import Json
+from warmline.v1 import stats_pb2 as pb
+from warmline_stats.pages.wording import printable
+from warmline_stats.usage.names import short_name
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+
+def document(stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse) -> Json:
+    return as_plain(stats) | {"recent": [as_plain(call) for call in recent.requests]}
+
+
+def as_plain(message: Message) -> Json:
+    def plain(field: Any, value: Any) -> Any:
+        if field.message_type:
+            return as_plain(value)
+        return short_name(field.enum_type, value) if field.enum_type else value
+
+    def member(field: Any) -> Any:
+        value = getattr(message, field.name)
+        if field.is_repeated:
+            return [plain(field, item) for item in value]
+        return None if field.has_presence and not message.HasField(field.name) else plain(field, value)
+
+    return {field.name: member(field) for field in message.DESCRIPTOR.fields}
+
+
+def write_groups(file: TextIO, by: str, groups: Iterable[pb.Group]) -> None:
+    _write(file, [_group_row(by, pb.Group()), *(_group_row(by, group).values() for group in groups)])
+
+
+def write_calls(file: TextIO, calls: Iterable[pb.PricedCall], *, header: bool) -> None:
+    if header:
+        _write(file, [_call_row(pb.PricedCall(record=pb.UsageRecord()))])
+    _write(file, (_call_row(call).values() for call in calls))
+
+
+def _group_row(by: str, group: pb.Group) -> Json:
+    return {by: group.key} | ({"tenant": group.tenant} if by == "session" else {}) | as_plain(group.totals)
+
+
+def _call_row(call: pb.PricedCall) -> Json:
+    money = as_plain(call)
+    record = money.pop("record")
+    for nested in ("usage", "would_be", "blocks"):
+        del record[nested]
+    record["started_at"] = datetime.fromtimestamp(call.record.started_at, UTC).isoformat(timespec="seconds")
+    usage = {name: count for name, count in as_plain(call.record.usage).items() if name != "cost_usd"}
+    return {**record, **usage, **money}
+
+
+def _write(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+        map(_cell, row) for row in rows
+    )
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        value = " ".join(value)
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

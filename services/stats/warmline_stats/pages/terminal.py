@@ -1,0 +1,88 @@
+"""The stats page's content, for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
+
+from collections.abc import Iterable, Iterator
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from warmline.models.prices import prompt_tokens
+from warmline.v1 import stats_pb2 as pb
+from warmline_stats.pages import wording
+from warmline_stats.pages.view import View
+from warmline_stats.pages.wording import money, percent, printable
+
+_STYLES = {"good": "green", "bad": "red", "quiet": ""}
+
+
+def report(
+    view: View, stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse
+) -> Iterator[RenderableType]:
+    if not stats.layers:
+        yield "No requests match. Point a client at `warmline serve`, and send two turns of a long chat."
+        return
+    yield _headline(stats.totals)
+    yield from (Text(note, "dim") for note in wording.notes(stats.totals))
+    if misses := wording.misses(stats):
+        rows = ((m.label, f"{m.totals.requests:,}", money(m.totals, "lost_usd"), m.remedy) for m in misses)
+        yield _table(("Miss", ">Requests", ">Lost", "Remedy"), rows)
+    yield _table(
+        (view.by.capitalize(), ">Requests", ">Hits", ">Token hits", ">Spent", ">Saved", ">Added"),
+        map(_group, stats.groups),
+    )
+    if stats.more_groups:
+        yield Text("There are more; raise --limit to see them.", "dim")
+    yield _table(("Layer", ">Asked", ">Hits", ">Token hits", ">Saved"), map(_layer, stats.layers))
+    if recent.requests:
+        yield _requests(view, recent)
+
+
+def _requests(view: View, recent: pb.ListRequestsResponse) -> Table:
+    rows = (_call(call, view.now) for call in recent.requests)
+    return _table(("Request", "Model", "Verdict", ">Read/prompt", ">Cost", ">Saved"), rows)
+
+
+def _headline(totals: pb.Totals) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for figure in wording.headline(totals):
+        estimate = " (estimate)" if figure.estimated and figure.value != wording.UNKNOWN else ""
+        table.add_row(figure.name, Text(figure.value, "bold", justify="right"), figure.context + estimate)
+    return table
+
+
+def _group(group: pb.Group) -> tuple[str, ...]:
+    rates = (percent(group.totals, name) for name in ("request_hit_rate", "token_hit_rate"))
+    amounts = (money(group.totals, name) for name in ("cost_usd", "saved_usd", "added_usd"))
+    return group.key or "none", f"{group.totals.requests:,}", *rates, *amounts
+
+
+def _layer(layer: pb.LayerTotals) -> tuple[str, ...]:
+    rates = (percent(layer, name) for name in ("request_hit_rate", "token_hit_rate"))
+    return wording.LAYERS[layer.layer], f"{layer.lookups:,}", *rates, money(layer, "saved_usd")
+
+
+def _call(call: pb.PricedCall, now: float) -> tuple[str | Text, ...]:
+    record, outcome = call.record, wording.outcome(call.record)
+    detail = f": {printable(record.detail)}" if record.detail else ""
+    return (
+        wording.ago(now - record.started_at),
+        record.model,
+        Text.assemble((outcome.label, _STYLES[outcome.tone]), detail),
+        f"{record.usage.read_tokens}/{prompt_tokens(record.usage)}",
+        money(call, "cost_usd"),
+        money(call, "saved_usd"),
+    )
+
+
+def _table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> Table:
+    """A heading that starts with > is a column of figures."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        figures = heading.startswith(">")
+        table.add_column(
+            heading.lstrip(">"), justify="right" if figures else "left", overflow="fold", no_wrap=figures
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    return table

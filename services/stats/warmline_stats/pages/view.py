@@ -1,0 +1,85 @@
+"""What a user asked to see, from an address's query or the command's flags."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+from urllib.parse import urlencode
+
+from google.protobuf.descriptor import EnumDescriptor
+
+from warmline.auth import Caller
+from warmline.errors import InvalidRequest
+from warmline.v1 import stats_pb2 as pb
+from warmline.v1.common_pb2 import Verdict
+from warmline_stats.usage.names import short_names
+
+NAME_FILTERS = ("tenant", "model", "upstream", "session")
+
+_PARAMETERS = ("since", "until", *NAME_FILTERS, "verdict", "by", "limit")
+_SECONDS = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_AGO = re.compile(r"(\d+(?:\.\d+)?) ?([mhdw])")
+_UNIX_SECONDS = re.compile(r"0|\d{9,10}(\.\d+)?")
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    query: Mapping[str, str]
+    now: float
+    is_operator: bool
+
+    @classmethod
+    def of(cls, query: Mapping[str, str], now: float, caller: Caller) -> Self:
+        given = {name: query[name] for name in _PARAMETERS if query.get(name)}
+        return cls(given, now, caller.is_operator)
+
+    @property
+    def by(self) -> str:
+        return self.query.get("by", "model").strip().lower()
+
+    @property
+    def limit(self) -> int:
+        text = self.query.get("limit", "20")
+        if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1000):
+            raise InvalidRequest("limit must be between 1 and 1000")
+        return int(text)
+
+    def filter(self) -> pb.Filter:
+        names: dict[str, Any] = {name: self.query.get(name) for name in NAME_FILTERS}
+        verdict = _choice("verdict", self.query.get("verdict", ""), Verdict.DESCRIPTOR)
+        return pb.Filter(since=self._time("since"), until=self._time("until"), verdict=verdict, **names)
+
+    def stats_request(self) -> pb.GetStatsRequest:
+        group_by = _choice("by", self.by, pb.GroupBy.DESCRIPTOR)
+        return pb.GetStatsRequest(filter=self.filter(), group_by=group_by, limit=self.limit, timeline=True)
+
+    def list_request(self) -> pb.ListRequestsRequest:
+        return pb.ListRequestsRequest(filter=self.filter(), page_size=self.limit)
+
+    def link(self, **changes: str) -> str:
+        """The query string of this view with some parameters changed. An empty value removes one."""
+        return "?" + urlencode({name: value for name, value in {**self.query, **changes}.items() if value})
+
+    def _time(self, name: str) -> float:
+        text = self.query.get(name, "all").strip()
+        if text.lower() == "all":
+            return 0
+        if ago := _AGO.fullmatch(text.lower()):
+            return max(self.now - float(ago[1]) * _SECONDS[ago[2]], 1)
+        if _UNIX_SECONDS.fullmatch(text):
+            return float(text)
+        try:
+            moment = datetime.fromisoformat(text.upper())
+        except ValueError:
+            raise InvalidRequest(
+                f"{name} must be like 90m, 24h, 7d, 2026-12-31 or 2026-12-31T08:00"
+            ) from None
+        return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 1)
+
+
+def _choice(parameter: str, text: str, enum: EnumDescriptor) -> Any:
+    numbers = {name: number for number, name in short_names(enum).items()}
+    if (number := numbers.get(re.sub(r"[- ]", "_", text.strip().lower()))) is None:
+        raise InvalidRequest(f"{parameter} must be one of: {', '.join(filter(None, numbers))}")
+    return number

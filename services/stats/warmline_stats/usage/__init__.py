@@ -1,0 +1,1 @@
+"""Storing and pricing usage."""

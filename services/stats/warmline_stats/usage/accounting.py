@@ -1,0 +1,174 @@
+"""What one call cost and saved. docs/stats.md states the method.
+
+- A saving compares the provider's own token counts with the same tokens at the plain price.
+- Warmline is credited, and charged, only for the part of a prompt that would not have been cached without it.
+- What is unknown is counted as unknown, and adds nothing to any sum.
+"""
+
+from math import isclose
+
+from warmline.models.prices import PriceList, Rates, prompt_tokens, written_tokens
+from warmline.models.profiles import profile_for
+from warmline.v1 import common_pb2 as pb
+from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
+from warmline_stats.usage.tally import Tally
+
+STORED_LAYERS = (LAYER_RESULT, LAYER_SEMANTIC)
+
+_MOVED_TEXT = frozenset({pb.EDIT_PLACED_VOLATILE, pb.EDIT_MOVED_SYSTEM_LINES})
+
+_Sums = dict[str, float]
+
+
+def tally_of(record: UsageRecord, prices: PriceList) -> Tally:
+    usage = _with_lifetimes(record)
+    prompt, is_request = prompt_tokens(usage), not record.purpose
+    if has_failed(record) and not (prompt or usage.cost_usd):
+        return Tally(calls=1, requests=is_request, failed=1)
+    rates = prices.rates(record.model, record.upstream, record.started_at, prompt) if prompt else None
+    if record.layer in STORED_LAYERS:
+        return _stored_answer(record, usage, rates)
+    sums: _Sums = {
+        "calls": 1,
+        "plain_tokens": usage.plain_tokens,
+        "read_tokens": usage.read_tokens,
+        "written_tokens": written_tokens(usage),
+        "output_tokens": usage.output_tokens,
+    }
+    if is_request:
+        sums |= _outcome(record, usage, prompt)
+    if usage.HasField("cost_usd"):
+        cost = usage.cost_usd
+    elif rates:
+        cost = rates.cost(usage)
+        guessed_price = record.via_relay and not prices.override(record.model, record.upstream)
+        sums["estimated"] = guessed_price or record.partial or not _cache_is_reported(usage)
+    else:
+        return Tally(**sums, unknown_cost=1, unknown_saving=1)
+    if not is_request:
+        return Tally(**sums, cost_usd=cost, gateway_usd=cost, saved_usd=-cost, added_usd=-cost)
+    if not (rates and _cache_is_reported(usage)):
+        return Tally(**sums, cost_usd=cost, unknown_saving=1)
+    return Tally(**sums | _savings(record, usage, rates, cost), cost_usd=cost)
+
+
+def has_failed(record: UsageRecord) -> bool:
+    """A call that was cancelled before any status may well have been billed."""
+    if record.status:
+        return record.status >= 300
+    return not (record.partial or record.HasField("usage") or record.layer in STORED_LAYERS)
+
+
+def _cache_is_reported(usage: pb.Usage) -> bool:
+    return usage.cache_reported or bool(usage.read_tokens or written_tokens(usage))
+
+
+def _outcome(record: UsageRecord, usage: pb.Usage, prompt: int) -> _Sums:
+    if not _cache_is_reported(usage):
+        return {"requests": 1}
+    sums: _Sums = {"requests": 1, "measured": 1, "measured_tokens": prompt}
+    sums["missed_tokens"] = min(record.missed_tokens, prompt - usage.read_tokens)
+    seconds = record.first_token_seconds
+    if usage.read_tokens:
+        sums.update(hits=1, hit_tokens=usage.read_tokens, timed_hits=seconds > 0, hit_seconds=seconds)
+    else:
+        sums.update(timed_misses=seconds > 0, miss_seconds=seconds)
+    return sums
+
+
+def _savings(record: UsageRecord, usage: pb.Usage, rates: Rates, cost: float) -> _Sums:
+    listed, prompt = rates.cost(usage), prompt_tokens(usage)
+    # A charge under the list price shrinks the saving too. One above it may hold fees, so it adds nothing.
+    scale = min(cost / listed, 1) if listed else 1
+    saved = (rates.uncached_cost(usage) - listed) * scale
+    sums: _Sums = {"saved_usd": saved, "uncached_usd": cost + saved}
+    if saved and not isclose(cost, listed, rel_tol=0.02):
+        sums["estimated"] = 1
+    if (anyway := _share_cached_anyway(record)) < 1:
+        sums["added_usd"] = _saving_beyond(anyway * prompt, usage, rates) * scale
+        sums["estimated_added"] = anyway > 0
+    if record.missed_tokens:
+        sums["lost_usd"] = _loss(record.missed_tokens, usage, rates) * scale
+    if spared := record.tokens_saved_by_summary:
+        sums["summary_saved_usd"] = spared * (rates.read if usage.read_tokens else rates.input) / 1e6 * scale
+    if expected := prompt_tokens(record.would_be):
+        saved_per_token = (rates.uncached_cost(record.would_be) - rates.cost(record.would_be)) / expected
+        sums.update(observed=1, would_add_usd=saved_per_token * prompt * scale - saved)
+    return sums
+
+
+def _share_cached_anyway(record: UsageRecord) -> float:
+    """How far into the prompt a cache would have reached without Warmline. In doubt: all the way."""
+    marked = pb.EDIT_ADDED_MARKERS in record.edits
+    if marked and not record.cached_without_us:
+        return 0
+    share = record.client_marked_share if marked and record.HasField("client_marked_share") else 1
+    if not _MOVED_TEXT.isdisjoint(record.edits) and (total := sum(block.tokens for block in record.blocks)):
+        # Left in the system text, a changing line would have voided everything behind BP1.
+        stable = sum(block.tokens for block in record.blocks if block.kind == pb.BLOCK_KIND_BP1)
+        return min(share, stable / total)
+    return share
+
+
+def _saving_beyond(position: float, usage: pb.Usage, rates: Rates) -> float:
+    """A prompt is billed in this order: read, written for an hour, written for five minutes, plain."""
+    saved = 0.0
+    for tokens, rate in (
+        (usage.read_tokens, rates.read),
+        (usage.write_1h_tokens, rates.write_1h),
+        (usage.write_5m_tokens, rates.write_5m),
+    ):
+        saved += max(tokens - position, 0) * (rates.input - rate)
+        position = max(position - tokens, 0)
+    return saved / 1e6
+
+
+def _loss(missed: int, usage: pb.Usage, rates: Rates) -> float:
+    """The missed tokens are those right behind what was read."""
+    lost = 0.0
+    for tokens, rate in (
+        (usage.write_1h_tokens, rates.write_1h),
+        (usage.write_5m_tokens, rates.write_5m),
+        (usage.plain_tokens, rates.input),
+    ):
+        lost += min(tokens, missed) * (rate - rates.read)
+        missed = max(missed - tokens, 0)
+    return lost / 1e6
+
+
+def _stored_answer(record: UsageRecord, spared: pb.Usage, rates: Rates | None) -> Tally:
+    prompt = prompt_tokens(spared)
+    hit = Tally(calls=1, requests=1, measured=1, hits=1, measured_tokens=prompt, hit_tokens=prompt)
+    if spared.HasField("cost_usd"):
+        saved = min(spared.cost_usd, rates.uncached_cost(spared)) if rates else spared.cost_usd
+    elif rates:
+        saved = rates.uncached_cost(spared)
+    else:
+        return hit._replace(unknown_saving=1)
+    added = saved
+    if rates and record.cached_without_us and prompt >= profile_for(record.model).min_tokens:
+        # Sent again, the call would have been read from the provider's cache.
+        added = min(saved, rates.cost(pb.Usage(read_tokens=prompt, output_tokens=spared.output_tokens)))
+    return hit._replace(uncached_usd=saved, saved_usd=saved, added_usd=added, estimated=1)
+
+
+def _with_lifetimes(record: UsageRecord) -> pb.Usage:
+    """Where the provider does not split its writes, those before a 1h marker are billed as 1h."""
+    usage = record.usage
+    if usage.ttl_reported or usage.write_1h_tokens or not usage.write_5m_tokens:
+        return usage
+    position = hour_ends = marks_end = 0
+    for block in record.blocks:
+        position += block.tokens
+        if block.marker >= pb.TTL_5M:
+            marks_end = position
+        if block.marker == pb.TTL_1H:
+            hour_ends = position
+    if not hour_ends:
+        return usage
+    cached = usage.read_tokens + usage.write_5m_tokens
+    split = pb.Usage()
+    split.CopyFrom(usage)
+    split.write_1h_tokens = max(cached * hour_ends // marks_end - usage.read_tokens, 0)
+    split.write_5m_tokens -= split.write_1h_tokens
+    return split

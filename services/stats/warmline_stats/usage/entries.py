@@ -1,0 +1,92 @@
+"""A checked and priced record, ready to store."""
+
+import hashlib
+from typing import NamedTuple
+
+from warmline.errors import InvalidRequest
+from warmline.models.prices import PriceList
+from warmline.v1.stats_pb2 import Layer, UsageRecord
+from warmline_stats.usage.accounting import STORED_LAYERS, tally_of
+from warmline_stats.usage.tally import Tally
+from warmline_stats.usage.tiers import END_OF_TIME
+
+_LONGEST_NAME = 128
+_LONGEST_DETAIL = 500
+_LONGEST_LIST = 32
+_LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough to add up.
+_AMOUNTS = ("missed_tokens", "tokens_saved_by_summary", "first_token_seconds", "client_marked_share")
+_LAYERS = frozenset(Layer.values())
+
+
+class Entry(NamedTuple):
+    """The fields are in the order of the table's columns."""
+
+    request_id: str
+    time_ms: int
+    tenant: str
+    model: str
+    upstream: str
+    session: str
+    verdict: int
+    layer: int
+    missed_layers: int
+    tally: Tally
+    record: bytes
+
+
+def entry_of(sent: UsageRecord, tenant: str, now: float, prices: PriceList) -> Entry:
+    _check(sent)
+    record = UsageRecord()
+    record.CopyFrom(sent)
+    record.DiscardUnknownFields()
+    record.tenant = tenant = as_name(tenant)
+    record.request_id = request_id = as_name(sent.request_id)
+    record.model = model = as_name(sent.model)
+    record.upstream = upstream = as_name(sent.upstream)
+    record.session = session = as_name(sent.session)
+    record.detail = sent.detail[:_LONGEST_DETAIL]
+    record.started_at = started_at = sent.started_at or now
+    missed_layers = sum({1 << layer for layer in sent.missed_layers if layer in STORED_LAYERS})
+    return Entry(
+        request_id,
+        int(started_at * 1000),
+        tenant,
+        model,
+        upstream,
+        session,
+        0 if sent.purpose else sent.verdict,
+        sent.layer,
+        missed_layers,
+        tally_of(record, prices),
+        record.SerializeToString(),
+    )
+
+
+def as_name(text: str) -> str:
+    """Text that both databases can index. Names that differ stay different."""
+    if len(text) <= _LONGEST_NAME and text.isprintable():
+        return text
+    readable = "".join(filter(str.isprintable, text[: _LONGEST_NAME - 17]))
+    return f"{readable}~{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def _check(record: UsageRecord) -> None:
+    if not record.request_id:
+        raise InvalidRequest("request_id is required")
+    if not 0 <= record.started_at * 1000 < END_OF_TIME:
+        raise InvalidRequest("started_at must be in Unix seconds")
+    if record.layer not in _LAYERS:
+        raise InvalidRequest("layer is not a known layer")
+    if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
+        raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
+    for field, value in (*record.usage.ListFields(), *record.would_be.ListFields()):
+        _check_amount(field.name, value)
+    for name in _AMOUNTS:
+        _check_amount(name, getattr(record, name))
+    for block in record.blocks:
+        _check_amount("blocks.tokens", block.tokens)
+
+
+def _check_amount(name: str, value: float) -> None:
+    if not 0 <= value <= _LARGEST:
+        raise InvalidRequest(f"{name} must be between 0 and {_LARGEST:.0e}")

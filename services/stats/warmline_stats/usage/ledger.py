@@ -1,0 +1,152 @@
+"""Everything that writes. Each method is one transaction.
+
+Recording only appends detail rows. They are folded into the roll-ups some hundreds at a time, and before
+anything is read, so a lone row is cheap and figures are never stale.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from warmline.storage.database import Database
+from warmline_stats.usage import tiers
+from warmline_stats.usage.entries import Entry
+from warmline_stats.usage.tables import KEYS, TEXTS, calls, progress, sessions, totals
+from warmline_stats.usage.tally import Tally
+from warmline_stats.usage.tiers import DAY, ROLL_UPS, Tier
+
+_FOLD_AT = 1000
+_DELETE_AT_ONCE = 5000  # Keeps each turn at the write lock short.
+_MINUTES_KEPT = 2 * DAY
+
+_TAKE_IDS = sa.text("UPDATE usage_progress SET last_id = last_id + :count RETURNING last_id, folded_id")
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # SQLAlchemy's handling of this many parameters would cost more than the insert itself.
+        slots = ", ".join(["%s" if database.is_postgres else "?"] * len(calls.c))
+        self._append = (
+            f"INSERT INTO {calls.name} ({', '.join(calls.c.keys())}) VALUES ({slots}) ON CONFLICT DO NOTHING"
+        )
+
+    def append(self, connection: sa.Connection, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """Returns the entries that had not been stored before."""
+        last_id, folded_id = connection.execute(_TAKE_IDS, {"count": len(entries)}).one()
+        by_id = dict(enumerate(entries, last_id - len(entries) + 1))
+        rows = [(id, *entry[:-2], *map(float, entry.tally), entry.record) for id, entry in by_id.items()]
+        if connection.exec_driver_sql(self._append, rows).rowcount != len(rows):
+            stored = connection.scalars(sa.select(calls.c.id).where(calls.c.id >= min(by_id)))
+            entries = [by_id[id] for id in stored]
+        if last_id - folded_id >= _FOLD_AT:
+            self._lock_and_fold(connection)
+        return entries
+
+    def catch_up(self, connection: sa.Connection) -> None:
+        if connection.scalar(sa.select(progress.c.last_id > progress.c.folded_id)):
+            self._lock_and_fold(connection)
+
+    def expire(self, connection: sa.Connection, now_ms: int, details_from: int) -> int:
+        """Deletes some of what is too old, and says how many rows that was. Daily totals stay."""
+        minutes_from = max(details_from, tiers.floor(now_ms - _MINUTES_KEPT, DAY))
+        self._lock_and_fold(connection)
+        for mark, time_ms in (
+            (progress.c.details_from_ms, details_from),
+            (progress.c.minutes_from_ms, minutes_from),
+        ):
+            connection.execute(progress.update().where(mark < time_ms).values({mark: time_ms}))
+        deleted = _delete_some(connection, calls, calls.c.time_ms < details_from)
+        for tier, kept_from in (
+            (tiers.MINUTES, minutes_from),
+            (tiers.HOURS, details_from),
+            (tiers.SESSION_HOURS, details_from),
+            (tiers.SESSION_DAYS, details_from),
+        ):
+            too_old = (tier.table.c.tier == tier.id) & (tier.table.c.time_ms < kept_from)
+            deleted += _delete_some(connection, tier.table, too_old)
+        return deleted
+
+    @staticmethod
+    def surplus(connection: sa.Connection, now_ms: int, most_calls: int) -> tuple[int, int] | None:
+        """The end of the oldest day and its number of calls, if it must go to make room. Today never does."""
+        oldest = connection.execute(
+            sa.select(calls.c.id, calls.c.time_ms).order_by(calls.c.time_ms).limit(1)
+        ).first()
+        last_id = connection.execute(sa.select(progress.c.last_id)).scalar_one()
+        if oldest is None or last_id - oldest.id < most_calls:
+            return None
+        if (day_end := tiers.floor(oldest.time_ms, DAY) + DAY) > now_ms:
+            return None
+        count = sa.select(sa.func.count()).where(calls.c.time_ms < day_end)
+        return day_end, connection.execute(count).scalar_one()
+
+    def forget_calls(self, connection: sa.Connection, tenant: str, session: str) -> int:
+        """Takes some calls out of the details and the roll-ups, and says how many."""
+        self._lock_and_fold(connection)
+        theirs = [calls.c.tenant == tenant, *([calls.c.session == session] if session else [])]
+        ids = connection.scalars(sa.select(calls.c.id).where(*theirs).limit(_DELETE_AT_ONCE)).all()
+        for tier in ROLL_UPS:
+            self._subtract(connection, tier, calls, calls.c.id.in_(ids))
+        return connection.execute(calls.delete().where(calls.c.id.in_(ids))).rowcount
+
+    def forget_totals(self, connection: sa.Connection, tenant: str) -> None:
+        """Removes the totals that have outlived their detail rows."""
+        self._lock_and_fold(connection)
+        their_days = (totals.c.tenant == tenant) & (totals.c.tier == tiers.DAYS.id)
+        self._subtract(connection, tiers.EVERYONES_DAYS, totals, their_days)
+        for table in (totals, sessions):
+            theirs = (table.c.tenant == tenant) & (table.c.tier != tiers.EVERYONES_DAYS.id)
+            connection.execute(table.delete().where(theirs))
+
+    def _lock_and_fold(self, connection: sa.Connection) -> None:
+        last_id, folded_id = connection.execute(_TAKE_IDS, {"count": 0}).one()
+        if last_id > folded_id:
+            for fold in self._folds:
+                connection.execute(fold, {"first": folded_id + 1, "last": last_id})
+            connection.execute(progress.update().values(folded_id=last_id))
+
+    @cached_property
+    def _folds(self) -> list[sa.Insert]:
+        unfolded = calls.c.id.between(sa.bindparam("first"), sa.bindparam("last"))
+        return [self._adding(tier, calls, unfolded) for tier in ROLL_UPS]
+
+    def _subtract(
+        self, connection: sa.Connection, tier: Tier, source: sa.Table, where: sa.ColumnElement[bool]
+    ) -> None:
+        table = tier.table
+        take_out = self._adding(tier, source, where, negated=True)
+        left = connection.execute(take_out.returning(table.c.calls, *table.primary_key)).mappings()
+        if emptied := [dict(row) for row in left if row["calls"] <= 0]:
+            same_key = (column == sa.bindparam(column.name) for column in table.primary_key)
+            connection.execute(table.delete().where(*same_key), emptied)
+
+    def _adding(
+        self, tier: Tier, source: sa.Table, where: sa.ColumnElement[bool], *, negated: bool = False
+    ) -> sa.Insert:
+        start = tiers.start_of(source, tier.span_ms)
+        keys: list[Any] = [
+            sa.literal("" if key in TEXTS else 0) if key in tier.drops else source.c[key] for key in KEYS
+        ]
+        sums = [sa.func.sum(-source.c[name] if negated else source.c[name]) for name in Tally._fields]
+        cells = (
+            sa.select(sa.literal(tier.id), start, *keys, *sums)
+            .where(where)
+            .group_by(start, *(source.c[key] for key in KEYS if key not in tier.drops))
+        )
+        insert = self._database.insert(tier.table).from_select(tier.table.c.keys(), cells)
+        upsert: sa.Insert = insert.on_conflict_do_update(
+            index_elements=list(tier.table.primary_key),
+            set_={name: tier.table.c[name] + insert.excluded[name] for name in Tally._fields},
+        )
+        return upsert
+
+
+def _delete_some(connection: sa.Connection, table: sa.Table, where: sa.ColumnElement[bool]) -> int:
+    """Deletes the oldest rows that match."""
+    times = sa.select(table.c.time_ms).where(where).order_by(table.c.time_ms)
+    if (last_ms := connection.scalar(times.offset(_DELETE_AT_ONCE).limit(1))) is not None:
+        where &= table.c.time_ms <= last_ms
+    return connection.execute(table.delete().where(where)).rowcount

@@ -1,0 +1,158 @@
+"""Turns sums and detail rows into responses."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from warmline.errors import InvalidRequest
+from warmline.v1 import stats_pb2 as pb
+from warmline.verdicts import VERDICTS
+from warmline_stats.usage.accounting import STORED_LAYERS
+from warmline_stats.usage.reader import Key, Reader
+from warmline_stats.usage.tally import Tally, added_up, ratio, totals_of
+from warmline_stats.usage.tiers import DAY, HOUR, MINUTE, WEEK
+
+_DEFAULT_LIMIT = 50
+_HIGHEST_LIMIT = 1000
+_MOST_STEPS = 92
+_STEP_MEASURES = ("calls", "requests", "failed", "cost_usd", "saved_usd", "unknown_cost", "unknown_saving")
+_LOOKUP_ORDER = (*STORED_LAYERS, pb.LAYER_UNSPECIFIED, pb.LAYER_KV)
+_COLUMNS = {pb.GROUP_BY_TENANT: "tenant", pb.GROUP_BY_MODEL: "model", pb.GROUP_BY_UPSTREAM: "upstream"}
+
+
+def stats(reader: Reader, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
+    limit = _checked_limit("limit", request.limit)
+    if request.group_by not in pb.GroupBy.values():
+        raise InvalidRequest("group_by is not a known grouping")
+    cells = reader.sums("verdict", "layer", "missed_layers")
+    response = pb.GetStatsResponse(
+        totals=totals_of(added_up(cells.values())), verdicts=_verdicts(cells), layers=_layers(cells)
+    )
+    if cells and request.group_by:
+        groups, response.more_groups = _groups(reader, request.group_by, limit)
+        response.groups.extend(groups)
+    if cells and request.timeline:
+        step_ms = _step(reader)
+        response.step_seconds = step_ms // 1000
+        for start, tally in reader.sums_over_time(step_ms, _STEP_MEASURES).items():
+            response.timeline.add(
+                start=start / 1000,
+                requests=int(tally.requests),
+                cost_usd=tally.if_cost_known(tally.cost_usd),
+                saved_usd=tally.if_saving_known(tally.saved_usd),
+            )
+    return response
+
+
+def requests(reader: Reader, request: pb.ListRequestsRequest) -> pb.ListRequestsResponse:
+    size = _checked_limit("page_size", request.page_size)
+    rows = reader.details(size + 1, _position(request.page_token) if request.page_token else None)
+    token = f"{rows[size - 1].time_ms}-{rows[size - 1].id}" if len(rows) > size else ""
+    return pb.ListRequestsResponse(requests=map(_priced_call, rows[:size]), next_page_token=token)
+
+
+def _checked_limit(name: str, limit: int) -> int:
+    if not 0 <= limit <= _HIGHEST_LIMIT:
+        raise InvalidRequest(f"{name} must be between 1 and {_HIGHEST_LIMIT}")
+    return limit or _DEFAULT_LIMIT
+
+
+def _position(page_token: str) -> tuple[int, int]:
+    time_ms, _, id = page_token.partition("-")
+    if not all(part.isdecimal() and len(part) < 19 for part in (time_ms, id)):
+        raise InvalidRequest("page_token is not from an earlier response")
+    return int(time_ms), int(id)
+
+
+def _verdicts(cells: dict[Key, Tally]) -> list[pb.VerdictTotals]:
+    parts = defaultdict(list)
+    for (verdict, layer, _), tally in cells.items():
+        if verdict and verdict in VERDICTS and layer not in STORED_LAYERS:
+            parts[verdict].append(tally)
+    rows = [
+        pb.VerdictTotals(verdict=verdict, totals=totals_of(added_up(tallies)), **VERDICTS[verdict]._asdict())
+        for verdict, tallies in parts.items()
+    ]
+    return sorted(
+        rows, key=lambda row: (-row.totals.lost_usd, -row.totals.missed_tokens, -row.totals.requests)
+    )
+
+
+def _layers(cells: dict[Key, Tally]) -> Iterator[pb.LayerTotals]:
+    for layer in _LOOKUP_ORDER:
+        answered = added_up(tally for (_, served_by, _), tally in cells.items() if served_by == layer)
+        passed_on = added_up(tally for (_, _, missed), tally in cells.items() if missed >> layer & 1)
+        if not (answered.calls or passed_on.calls):
+            continue
+        # A stored-answer layer's miss is certain, whatever the provider reports afterwards.
+        known = answered.measured + passed_on.requests
+        yield pb.LayerTotals(
+            layer=layer,
+            lookups=int(answered.requests + passed_on.requests),
+            hits=int(answered.hits),
+            request_hit_rate=ratio(answered.hits, known),
+            token_hit_rate=ratio(answered.hit_tokens, answered.measured_tokens + _prompts(cells, layer)),
+            saved_usd=answered.if_saving_known(answered.saved_usd),
+        )
+
+
+def _prompts(cells: dict[Key, Tally], missed_layer: int) -> float:
+    """The prompt tokens of the requests that missed a layer."""
+    return sum(
+        tally.measured_tokens
+        if served_by in STORED_LAYERS
+        else tally.plain_tokens + tally.read_tokens + tally.written_tokens
+        for (_, served_by, missed), tally in cells.items()
+        if missed >> missed_layer & 1
+    )
+
+
+def _groups(reader: Reader, group_by: "pb.GroupBy.ValueType", limit: int) -> tuple[list[pb.Group], bool]:
+    """Also says whether there are more."""
+    if group_by == pb.GROUP_BY_DAY:
+        days = list(reversed(reader.sums_over_time(DAY).items()))
+        groups = [pb.Group(key=_date(start), totals=totals_of(tally)) for start, tally in days[:limit]]
+        return groups, len(days) > limit
+    if group_by == pb.GROUP_BY_SESSION:
+        latest, more = reader.latest_sessions(limit)
+        sums = reader.only("session", [session for _, session in latest]).sums("tenant", "session")
+        found = [key for key in latest if key in sums]
+        return [pb.Group(tenant=key[0], key=key[1], totals=totals_of(sums[key])) for key in found], more
+    column = _COLUMNS[group_by]
+    busiest = reader.busiest(column)
+    more = len(busiest) > limit
+    sums = (reader.only(column, busiest[:limit]) if more else reader).sums(column)
+    return [pb.Group(key=key, totals=totals_of(sums.get((key,), Tally()))) for key in busiest[:limit]], more
+
+
+def _date(time_ms: int) -> str:
+    return datetime.fromtimestamp(time_ms / 1000, UTC).date().isoformat()
+
+
+def _step(reader: Reader) -> int:
+    """The finest step that fits the time in which there were calls, however wide the range is."""
+    start, end = reader.extent(DAY)
+    if end - start > _MOST_STEPS * DAY:
+        return -((start - end) // (_MOST_STEPS * WEEK)) * WEEK
+    if end - start > 9 * DAY or start < reader.details_from_ms:
+        return DAY
+    if end - start <= 2 * DAY:
+        start, end = reader.extent(HOUR)
+    steps = (5 * MINUTE, 15 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR)
+    return next(step for step in steps if end - start <= 72 * step)
+
+
+def _priced_call(row: sa.Row[Any]) -> pb.PricedCall:
+    tally = Tally(*(getattr(row, name) for name in Tally._fields))
+    return pb.PricedCall(
+        record=pb.UsageRecord.FromString(row.record),
+        cost_usd=tally.if_cost_known(tally.cost_usd),
+        saved_usd=tally.if_saving_known(tally.saved_usd),
+        added_usd=tally.if_saving_known(tally.added_usd),
+        lost_usd=tally.if_saving_known(tally.lost_usd),
+        estimated=bool(tally.estimated),
+        remedy=VERDICTS[row.verdict].remedy if row.verdict and row.verdict in VERDICTS else "",
+    )

@@ -1,0 +1,77 @@
+"""The roll-ups' sizes, and how a range of time is covered by as few of their rows as possible."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from warmline_stats.usage import tables
+
+MINUTE = 60_000
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+END_OF_TIME = 10_000 * WEEK
+
+
+class Tier(NamedTuple):
+    id: int
+    span_ms: int
+    table: sa.Table
+    drops: tuple[str, ...] = ()  # Keys that it adds up over.
+
+
+DETAILS = Tier(0, 1, tables.calls)
+EVERYONES_DAYS = Tier(1, DAY, tables.totals, ("tenant", "session"))
+WEEKS = Tier(2, WEEK, tables.totals, ("session",))
+DAYS = Tier(3, DAY, tables.totals, ("session",))
+HOURS = Tier(4, HOUR, tables.totals, ("session",))
+MINUTES = Tier(5, 5 * MINUTE, tables.totals, ("session",))
+SESSION_DAYS = Tier(6, DAY, tables.sessions)
+SESSION_HOURS = Tier(7, HOUR, tables.sessions)
+BRIEF_WEEKS = Tier(8, WEEK, tables.totals, ("session", *tables.CODES))
+ROLL_UPS = (EVERYONES_DAYS, BRIEF_WEEKS, WEEKS, DAYS, HOURS, MINUTES, SESSION_DAYS, SESSION_HOURS)
+
+
+class Piece(NamedTuple):
+    tier: Tier
+    since_ms: int
+    until_ms: int
+
+
+def floor(time_ms: int, span_ms: int) -> int:
+    return time_ms - time_ms % span_ms
+
+
+def ceiling(time_ms: int, span_ms: int) -> int:
+    return -floor(-time_ms, span_ms)
+
+
+def tiers_for(keys: set[str]) -> tuple[Tier, ...]:
+    """The tiers that keep `keys` apart, coarsest first."""
+    if "session" in keys:
+        return SESSION_DAYS, SESSION_HOURS, DETAILS
+    if "tenant" in keys:
+        return BRIEF_WEEKS if keys.isdisjoint(tables.CODES) else WEEKS, DAYS, HOURS, MINUTES, DETAILS
+    return EVERYONES_DAYS, HOURS, MINUTES, DETAILS
+
+
+def cover(since_ms: int, until_ms: int, tiers: Sequence[Tier], minutes_from_ms: int) -> Iterator[Piece]:
+    """The middle comes from the coarsest tier, and the two ragged ends from finer ones."""
+    if since_ms >= until_ms:
+        return
+    tier, *finer = tiers
+    start, end = ceiling(since_ms, tier.span_ms), floor(until_ms, tier.span_ms)
+    if tier is MINUTES:
+        start = max(start, minutes_from_ms)
+    if start >= end:
+        yield from cover(since_ms, until_ms, finer, minutes_from_ms)
+        return
+    yield from cover(since_ms, start, finer, minutes_from_ms)
+    yield Piece(tier, start, end)
+    yield from cover(end, until_ms, finer, minutes_from_ms)
+
+
+def start_of(table: sa.Table, span_ms: int) -> sa.ColumnElement[int]:
+    """`floor` in SQL. The span is a literal, since PostgreSQL cannot group by a parameter."""
+    return table.c.time_ms - table.c.time_ms % sa.literal_column(str(span_ms), sa.BigInteger)

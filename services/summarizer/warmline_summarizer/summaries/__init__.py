@@ -1,0 +1,1 @@
+"""Whether a conversation gets a summary, and which one."""

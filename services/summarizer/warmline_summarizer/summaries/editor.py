@@ -1,0 +1,100 @@
+"""What users can do with their summaries: read, correct, undo and delete them."""
+
+import secrets
+from contextlib import suppress
+
+import msgspec
+
+from warmline.auth import Caller
+from warmline.errors import InvalidRequest, NotFound, TooLarge
+from warmline.prompt.notes import normalised
+from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown
+from warmline.v1 import summarizer_pb2 as pb
+from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
+from warmline_summarizer.summaries.store import DAY, Pause, Store, Summary, newest_first, of_session
+
+_LONGEST_CORRECTION_BYTES = 64 << 10
+
+
+class Editor:
+    def __init__(self, runtime: Runtime) -> None:
+        self._clock = runtime.clock
+        self._store = Store(runtime)
+
+    async def list_summaries(
+        self, request: pb.ListSummariesRequest, caller: Caller
+    ) -> pb.ListSummariesResponse:
+        everything = [summary for _, summary in (await self._store.shelf(caller.tenant)).items()]
+        superseded = {key for summary in everything for key in summary.earlier}
+        newest: dict[str, pb.Summary] = {}
+        for summary in newest_first(everything):
+            if summary.id not in superseded:
+                newest.setdefault(summary.session, _described(msgspec.structs.replace(summary, text="")))
+        return pb.ListSummariesResponse(summaries=newest.values())
+
+    async def get_summary(self, request: pb.GetSummaryRequest, caller: Caller) -> pb.GetSummaryResponse:
+        return pb.GetSummaryResponse(summary=_described((await self._versions(request.session, caller))[0]))
+
+    async def correct_summary(
+        self, request: pb.CorrectSummaryRequest, caller: Caller
+    ) -> pb.CorrectSummaryResponse:
+        if len(request.text.encode()) > _LONGEST_CORRECTION_BYTES:
+            raise TooLarge(f"text: a summary may have at most {_LONGEST_CORRECTION_BYTES} bytes")
+        if not (text := normalised(request.text)):
+            raise InvalidRequest("text: a correction cannot be empty; delete the summary instead")
+        newest = (await self._versions(request.session, caller))[0]
+        correction = msgspec.structs.replace(
+            newest, id=secrets.token_hex(8), text=text, corrected=True, created_at=self._clock.now()
+        )
+        stored = await self._store.add(caller.tenant, correction, newest)
+        with suppress(DatabaseDown):  # It serves from memory, and routers see it on the next turn.
+            await self._store.withdraw([newest.id, *newest.earlier])
+        return pb.CorrectSummaryResponse(summary=_described(stored))
+
+    async def undo_summary(self, request: pb.UndoSummaryRequest, caller: Caller) -> pb.UndoSummaryResponse:
+        newest, *older = await self._versions(request.session, caller)
+        await self._erase_and_pause([newest], caller)
+        return pb.UndoSummaryResponse(summary=_described(older[0]) if older else None)
+
+    async def delete_summary(
+        self, request: pb.DeleteSummaryRequest, caller: Caller
+    ) -> pb.DeleteSummaryResponse:
+        versions = await self._versions(request.session, caller)
+        return pb.DeleteSummaryResponse(records=await self._erase_and_pause(versions, caller))
+
+    async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
+        shelf = await self._store.shelf(caller.tenant)
+        ids = {summary.id for summary in of_session(shelf, request.session)} if request.session else None
+        await self._store.erase_pause(caller.tenant, request.session)
+        return ForgetResponse(records=await self._store.erase(caller.tenant, ids))
+
+    async def callers(self, session: str = "") -> list[Caller]:
+        """For the command line: one for each tenant that has summaries, of this session if one is named."""
+        return [
+            Caller(tenant)
+            for tenant in await self._store.tenants()
+            if not session or of_session(await self._store.shelf(tenant), session)
+        ]
+
+    async def _versions(self, session: str, caller: Caller) -> list[Summary]:
+        if not (versions := of_session(await self._store.shelf(caller.tenant), session)):
+            raise NotFound("that session has no summary")
+        return versions
+
+    async def _erase_and_pause(self, summaries: list[Summary], caller: Caller) -> int:
+        """Without the pause, the next turn would write the summary again."""
+        await self._store.pause(caller.tenant, Pause(summaries[0].session, self._clock.now() + DAY))
+        return await self._store.erase(caller.tenant, {summary.id for summary in summaries})
+
+
+def _described(summary: Summary) -> pb.Summary:
+    return pb.Summary(
+        id=summary.id,
+        session=summary.session,
+        text=summary.text,
+        replaced_messages=len(summary.binding.replaced),
+        created_at=summary.created_at,
+        expires_at=summary.expires_at,
+        corrected=summary.corrected,
+    )

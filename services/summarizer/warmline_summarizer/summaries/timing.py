@@ -1,0 +1,39 @@
+"""Whether a summary may be written now, and how long to wait when one has come to nothing."""
+
+from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, Urgency
+from warmline_summarizer.summaries.store import DAY, Pause, Summary
+
+_FIRST_BACKOFF_SECONDS = 60
+_FIRST_REWRITE_WAIT_SECONDS = 3600
+
+
+def reason_to_wait(
+    request: CompressRequest,
+    urgency: Urgency.ValueType,
+    pause: Pause | None,
+    previous: Summary | None,
+    voided: Summary | None,
+    now: float,
+) -> str:
+    """Empty if a summary is due. `previous` holds for this history; `voided` did until it was edited."""
+    # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
+    if pause and now < pause.until and (pause.failures or not request.overflowed):
+        return "backing off after a failure" if pause.failures else "its user paused summaries"
+    if request.history_shifts and previous is None:
+        return "the history keeps shifting"
+    if voided and voided.rewrites:
+        wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, voided.rewrites, 7 * DAY)
+        if now < voided.created_at + wait:
+            return "the history keeps changing under its summaries"
+    is_idle = request.HasField("return_chance")
+    if request.overflowed or urgency == URGENCY_NOW or (urgency and is_idle):
+        return ""
+    return "no summary is due"
+
+
+def backoff_seconds(failures: int) -> float:
+    return _growing(_FIRST_BACKOFF_SECONDS, failures, DAY)
+
+
+def _growing(first: float, attempt: int, longest: float) -> float:
+    return min(first * 4.0 ** min(attempt - 1, 10), longest)

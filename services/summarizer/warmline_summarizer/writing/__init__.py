@@ -1,0 +1,1 @@
+"""Producing one summary."""

@@ -1,0 +1,126 @@
+"""Decides whether a turn gets its summary now, and sees that only one job writes it."""
+
+import logging
+import secrets
+from dataclasses import replace
+
+from prometheus_client import Counter
+
+from warmline.auth import Caller
+from warmline.errors import Forbidden, Unavailable
+from warmline.models.prices import context_window
+from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt, fingerprint
+from warmline.prompt.summary_binding import Binding, History
+from warmline.runtime import Runtime
+from warmline.summary_policy import believable, is_unasked_agent_loop, takes_summaries, urgency_at
+from warmline.upstreams.hosts import Hosts
+from warmline.v1.common_pb2 import Route
+from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
+from warmline_summarizer.configuration import summary_endpoint
+from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.lease import leased
+from warmline_summarizer.summaries.planning import Conversation, Limits, plan_for
+from warmline_summarizer.summaries.store import Bound, Pause, Store, Summary, Superseded, bound_to, of_session
+from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait
+from warmline_summarizer.writing import wording
+from warmline_summarizer.writing.job import Job
+from warmline_summarizer.writing.model import Endpoint
+
+log = logging.getLogger(__name__)
+
+_MOST_JOBS = 256
+_SMALLEST_WINDOW = 2048
+_REFUSED = Counter("warmline_summary_jobs_refused", "Summaries put off because too many were being written")
+
+
+class Compressor:
+    def __init__(self, runtime: Runtime, store: Store, daily: DailyText) -> None:
+        self._runtime, self._store, self._daily = runtime, store, daily
+        self._settings = settings = runtime.settings
+        self._running: set[str] = set()
+        # A process that has the database to itself need not wait out the lease of its former self.
+        self._holder = None if settings.replicated else "sole"
+        self._hosts, self._other_endpoint = Hosts(settings), summary_endpoint(settings)
+
+    def conversation(
+        self, prompt: Prompt, route: Route, bound: Bound | None, ratio: float = 1
+    ) -> Conversation:
+        limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
+        added = self._daily.text + (wording.fenced(bound.summary.text) if bound else "")
+        replaced = bound.replaced if bound else ()
+        return Conversation(prompt, limits, replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
+
+    async def compress(self, request: CompressRequest, caller: Caller) -> CompressResponse:
+        if self._other_endpoint and not (caller.is_service or caller.may_use_configured_keys):
+            raise Forbidden("summaries are written with a configured key, which needs a gateway key")
+        endpoint = self._other_endpoint or Endpoint.named_by(
+            caller, request.route, request.provider_headers, self._hosts
+        )
+        prompt = Prompt.parse(request.body, request.route.dialect)
+        if not takes_summaries(prompt, request.options, request.provider_headers, self._settings):
+            return CompressResponse(reason="this client is left alone")
+        if is_unasked_agent_loop(prompt, request.options):
+            return CompressResponse(reason="an agent loop is left alone")
+        session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
+        name = self._store.name_of(caller.tenant, session)
+        busy = CompressResponse(reason="another job is writing it", running=True)
+        if name in self._running:
+            return busy
+        if len(self._running) >= _MOST_JOBS:
+            _REFUSED.inc()
+            return CompressResponse(reason="too many summaries are being written", running=True)
+        self._running.add(name)
+        try:
+            async with leased(self._runtime, f"summary {name}", self._holder) as is_mine:
+                if not is_mine:
+                    return busy
+                return await self._compress(request, caller.tenant, session, prompt, endpoint)
+        finally:
+            self._running.discard(name)
+
+    async def _compress(
+        self, request: CompressRequest, tenant: str, session: str, prompt: Prompt, endpoint: Endpoint
+    ) -> CompressResponse:
+        history, shelf = History(prompt), await self._store.shelf(tenant)
+        bound = bound_to(history, shelf, request.options.session)
+        previous = bound.summary if bound else None
+        conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
+        if request.overflowed:  # Whatever is listed for the model, its window is smaller than this prompt.
+            window = min(conversation.limits.window, round(conversation.tokens_sent * conversation.ratio))
+            conversation = replace(
+                conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
+            )
+        pause = await self._store.pause_of(tenant, session)
+        newest = next(iter(of_session(shelf, session)), None)
+        voided = newest if newest is not previous else None
+        urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
+        if reason := reason_to_wait(request, urgency, pause, previous, voided, self._runtime.clock.now()):
+            return CompressResponse(reason=reason)
+
+        async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
+            now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
+            summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
+            return await self._store.add(tenant, summary, after=previous)
+
+        job = Job(self._runtime, request, endpoint, conversation, history, previous, save)
+        if (plan := plan_for(conversation, history, job.lasting)) is None:
+            return CompressResponse(reason="too little could be summarised")
+        if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
+            return CompressResponse(reason="it is not expected to pay")
+        try:
+            summary = await job.run(plan)
+        except Superseded:
+            return CompressResponse(reason="its user changed the summary in the meantime", calls=job.calls)
+        except Unavailable as error:
+            await self._back_off(tenant, session, pause, error)
+            return CompressResponse(reason=str(error), calls=job.calls)
+        if pause:
+            await self._store.pause(tenant, Pause(session, until=self._runtime.clock.now()))
+        log.info("SUMMARY %s now stands in for %d messages", summary.id, len(summary.binding.replaced))
+        return CompressResponse(compressed=True, calls=job.calls)
+
+    async def _back_off(self, tenant: str, session: str, pause: Pause | None, error: Unavailable) -> None:
+        failures = (pause.failures if pause else 0) + 1
+        wait = backoff_seconds(failures)
+        log.warning("No summary was made, so the history stays as it is for at least %d s: %s", wait, error)
+        await self._store.pause(tenant, Pause(session, self._runtime.clock.now() + wait, failures))

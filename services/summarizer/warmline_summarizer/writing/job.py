@@ -1,0 +1,170 @@
+"""One compression: from a turn that is due, to a stored summary."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from warmline.errors import Unavailable
+from warmline.jsonio import Json
+from warmline.models.prices import context_window
+from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt, parts_of
+from warmline.prompt.summary_binding import Binding, History
+from warmline.runtime import Runtime
+from warmline.v1.common_pb2 import PURPOSE_SUMMARY
+from warmline.v1.summarizer_pb2 import CompressRequest, ModelCall
+from warmline_summarizer.summaries.planning import Conversation, Plan, pays_while_idle
+from warmline_summarizer.summaries.store import Summary
+from warmline_summarizer.writing import requests, wording
+from warmline_summarizer.writing.model import Endpoint, TooLong, ask
+from warmline_summarizer.writing.transcript import Transcript
+
+_LONGEST_OVERRUN = 4  # Models count words loosely, and tokens differ by language.
+_SHORTEST_OVERRUN_TOKENS = 4000
+_SMALLEST_CHUNK_BYTES = 1024
+_ANCHOR_BLOCKS = 6
+
+
+class Job:
+    def __init__(
+        self,
+        runtime: Runtime,
+        request: CompressRequest,
+        endpoint: Endpoint,
+        conversation: Conversation,
+        history: History,
+        previous: Summary | None,
+        save: Callable[[str, Binding, list[bytes]], Awaitable[Summary]],
+    ) -> None:
+        """`save` stores a text with its binding and its anchors."""
+        self.calls: list[ModelCall] = []
+        self._runtime, self._request, self._endpoint, self._save = runtime, request, endpoint, save
+        self._conversation, self._history, self._previous = conversation, history, previous
+        self._limits, self._settings = conversation.limits, runtime.settings.summaries
+        self._model = self._settings.model or conversation.prompt.model
+        self._known_model = self._settings.model or request.route.known_model or self._model
+
+    @cached_property
+    def prefix(self) -> Prompt | None:
+        """What the provider has cached of this turn, and will still be there on the next."""
+        request = self._request
+        if not request.sent_body or request.overflowed:
+            return None
+        sent = Prompt.parse(request.sent_body, request.route.dialect)
+        return sent.first(min(request.lasting_blocks or len(sent.blocks), len(sent.blocks)))
+
+    @cached_property
+    def lasting(self) -> int:
+        """How many of the history's blocks are in that prefix. Its last message may be there in part."""
+        messages = (
+            self._request.lasting_messages if self._request.lasting_blocks else len(self._history.messages)
+        )
+        in_prefix = {block.digest for block in self.prefix.history} if self.prefix else set()
+        surely = messages - 1 if self.prefix else messages
+        places = (
+            place + 1
+            for place, block in enumerate(self._history.blocks)
+            if block.message < surely or (block.message <= messages and block.digest in in_prefix)
+        )
+        return max(places, default=0)
+
+    def pays(self, plan: Plan, return_chance: float) -> bool:
+        prices, route, now = self._runtime.prices, self._request.route, self._runtime.clock.now()
+        chat = prices.rates_or_typical(
+            route.known_model or self._conversation.prompt.model, route.upstream, now
+        )
+        writer = prices.rates_or_typical(self._known_model, self._endpoint.route.upstream, now)
+        if self._cached_prefix(plan):
+            reading = self._conversation.tokens_sent * self._conversation.ratio * writer.read
+        else:
+            reading = plan.tokens_freed * writer.input
+        cost = reading + self._limits.summary * writer.output
+        return pays_while_idle(self._conversation, plan, return_chance, chat, cost)
+
+    async def run(self, plan: Plan) -> Summary:
+        if prefix := self._cached_prefix(plan):
+            prompt = requests.on_cached_prefix(prefix, self._known_model, self._limits.summary)
+            with suppress(TooLong):
+                return await self._keep(await self._ask(prompt), plan, self.lasting)
+        return await self._run_in_chunks(plan)
+
+    def _cached_prefix(self, plan: Plan) -> Prompt | None:
+        """The prefix, if the writer can be asked on top of it and would see all that the summary replaces."""
+        prefix = self.prefix
+        if prefix is None or self._settings.model or not requests.allows_prose(prefix.fields):
+            return None
+        if not prefix.messages or requests.has_open_tool_call(prefix.messages):
+            return None
+        unseen = {
+            block.digest
+            for block in self._history.blocks
+            if block.message < plan.cut and block.role != "system"
+        }
+        unseen -= {block.digest for block in prefix.history}
+        if not unseen:
+            return prefix
+        record = wording.fenced(self._previous.text) if self._previous else None
+        texts = [str(part.get("text")) for message in prefix.system for part in parts_of(message)]
+        is_folded = record is not None and any(record in text for text in texts)
+        return (
+            prefix
+            if is_folded and unseen.isdisjoint(block.digest for block in self._conversation.live)
+            else None
+        )
+
+    async def _run_in_chunks(self, plan: Plan) -> Summary:
+        """Each chunk's record is folded into the next. A chunk that the upstream finds too long is halved."""
+        gone, messages = set(self._conversation.replaced), self._history.messages
+        transcript = Transcript({index: messages[index] for index in range(plan.cut) if index not in gone})
+        window = context_window(self._model) if self._settings.model else self._limits.window
+        size = int(window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
+        record = before = self._previous.text if self._previous else ""
+        while (reached := transcript.next_message) is not None:
+            chunk = transcript.chunk(size)
+            try:
+                record = await self._ask(self._transcript_prompt(record, chunk.decode()))
+                transcript.mark_done(chunk)
+            except Unavailable as error:
+                size = len(chunk) // 2
+                if isinstance(error, TooLong) and size >= _SMALLEST_CHUNK_BYTES:
+                    continue
+                # What has been paid for is kept, so that the next try goes on from here.
+                if record != before and len(self._history.removable(reached, plan.kept)) > len(gone):
+                    await self._keep(record, replace(plan, cut=reached), self._shown_by_transcript(reached))
+                raise
+        return await self._keep(record, plan, self._shown_by_transcript(plan.cut))
+
+    def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
+        like: Json = {} if self._settings.upstream else (self.prefix or self._conversation.prompt).fields
+        text = wording.transcript_request(record, transcript, self._limits.summary)
+        return requests.standalone(
+            self._model, self._endpoint.route.dialect, text, 2 * self._limits.summary, like
+        )
+
+    async def _ask(self, prompt: Prompt) -> str:
+        text = await ask(self._runtime, self._endpoint, prompt, PURPOSE_SUMMARY, self.calls)
+        longest = max(_LONGEST_OVERRUN * self._limits.summary, _SHORTEST_OVERRUN_TOKENS)
+        if len(text.encode()) > longest * BYTES_PER_TOKEN:
+            raise Unavailable("the reply was far over the summary's budget")
+        return text
+
+    def _shown_by_transcript(self, cut: int) -> int:
+        """A transcript ends at the cut. The exchange after it is bound only so that it can be found.
+
+        The record that is folded in may tell of later turns, so all that its own writer saw is bound too.
+        """
+        last_folded = self._previous.binding.last_shown if self._previous else None
+        places = (
+            place + 1
+            for place, block in enumerate(self._history.blocks)
+            if block.message <= cut + 2 or block.digest == last_folded
+        )
+        return min(self.lasting, max(places))
+
+    async def _keep(self, text: str, plan: Plan, shown: int) -> Summary:
+        binding = self._history.bind(shown, plan.cut, plan.kept, self._request.options.session)
+        blocks = self._history.blocks[:shown]
+        # The first outlives any trimming; the second is more likely to be this conversation's alone.
+        runs = (blocks[binding.covered :], blocks[-_ANCHOR_BLOCKS:])
+        anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs if run})
+        return await self._save(text, binding, anchors)
