@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 
-def create_mirror_table(name: str) -> None:
+def create_records_table(name: str) -> None:
     op.create_table(
         name,
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),

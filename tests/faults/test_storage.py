@@ -12,12 +12,12 @@ from tests.support import eventually
 from warmline.clock import Clock
 from warmline.storage.database import DatabaseDown, metadata
 from warmline.storage.leases import leases
-from warmline.storage.mirror import Mirror, mirror_table
+from warmline.storage.records import Records, records_table
 
 pytestmark = pytest.mark.faults
 
 YEAR = 365 * 86_400
-TABLE = mirror_table("crowded")
+TABLE = records_table("crowded")
 metadata.remove(TABLE)
 
 
@@ -59,11 +59,11 @@ async def test_many_tenants_overflow_memory_and_then_the_table_and_both_are_coun
 ):
     runtime = await start_runtime(database_url=database_url)
     await runtime.database.run(TABLE.create)
-    mirror, before = Mirror(runtime, TABLE, str, limit=1), (evicted("crowded"), evicted("crowded_in_memory"))
+    store, before = Records(runtime, TABLE, str, limit=1), (evicted("crowded"), evicted("crowded_in_memory"))
     for tenant in range(105):
-        (await mirror.shelf(str(tenant))).put("key", "value", 1e12)
-        await mirror.save()
-    await mirror.sweep()
+        (await store.of(str(tenant))).put("key", "value", 1e12)
+        await store.save()
+    await store.sweep()
     kept = await runtime.database.run(lambda sql: sql.scalars(sa.select(TABLE.c.tenant)).all())
     assert sorted(map(int, kept)) == list(range(5, 105))
     assert (evicted("crowded") - before[0], evicted("crowded_in_memory") - before[1]) == (5, 104)
@@ -72,10 +72,10 @@ async def test_many_tenants_overflow_memory_and_then_the_table_and_both_are_coun
 async def test_a_long_backlog_is_saved_and_loaded_whole(start_runtime, database_url):
     first, second = [await start_runtime(database_url=database_url) for _ in range(2)]
     await first.database.run(TABLE.create)
-    writer, reader = (Mirror(runtime, TABLE, int, limit=2000) for runtime in (first, second))
-    shelf = await writer.shelf("ann")
+    writer, reader = (Records(runtime, TABLE, int, limit=2000) for runtime in (first, second))
+    records = await writer.of("ann")
     for number in range(1200):
-        shelf.put(str(number), number, 1e12)
+        records.put(str(number), number, 1e12)
     await writer.save()
     assert await reader.erase("ann") == 1200
 

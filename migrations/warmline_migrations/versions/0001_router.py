@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from warmline_migrations.shapes import create_mirror_table
+from warmline_migrations.shapes import create_records_table
 
 revision = "0001"
 down_revision = None
@@ -29,8 +29,8 @@ def upgrade() -> None:
         sa.Column("holder", sa.String, nullable=False),
         sa.Column("expires_at", sa.Double, nullable=False),
     )
-    create_mirror_table("host_health")
-    create_mirror_table("pool_seats")
+    create_records_table("host_health")
+    create_records_table("pool_seats")
     op.create_table(
         "erasure_notices",
         sa.Column("sealed", sa.LargeBinary, primary_key=True),

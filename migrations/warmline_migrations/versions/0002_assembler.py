@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from warmline_migrations.shapes import create_mirror_table
+from warmline_migrations.shapes import create_records_table
 
 revision = "0002"
 down_revision = "0001"
@@ -11,7 +11,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     for name in ("conversations", "habits", "injected_dailies"):
-        create_mirror_table(name)
+        create_records_table(name)
     op.create_table(
         "bound_notes",
         sa.Column("tenant", sa.String, primary_key=True),

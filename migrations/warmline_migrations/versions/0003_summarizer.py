@@ -3,15 +3,15 @@
 import sqlalchemy as sa
 from alembic import op
 
-from warmline_migrations.shapes import create_mirror_table
+from warmline_migrations.shapes import create_records_table
 
 revision = "0003"
 down_revision = "0002"
 
 
 def upgrade() -> None:
-    create_mirror_table("summaries")
-    create_mirror_table("summary_pauses")
+    create_records_table("summaries")
+    create_records_table("summary_pauses")
     op.create_table(
         "daily_versions",
         sa.Column("id", sa.Integer, primary_key=True),

@@ -12,7 +12,7 @@ from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import take_tagged
 from warmline.runtime import Runtime
-from warmline.storage.mirror import Mirror, mirror_table
+from warmline.storage.records import Records, records_table
 from warmline.v1 import assembler_pb2 as pb
 from warmline.v1.common_pb2 import (
     DIALECT_MESSAGES,
@@ -25,7 +25,7 @@ from warmline.v1.common_pb2 import (
     Route,
 )
 from warmline_assembler.conversations.clients import session_named_by
-from warmline_assembler.conversations.memory import Memory, Past, Shelves, recall, recall_by_key
+from warmline_assembler.conversations.memory import Memory, Past, Stores, recall, recall_by_key
 from warmline_assembler.conversations.note_store import NoteStore
 from warmline_assembler.conversations.recognition import Kinship, conversation_anchors
 from warmline_assembler.conversations.records import Conversation, Habits
@@ -38,9 +38,9 @@ from warmline_assembler.markers.rules import rules_for, tariff_for
 from warmline_assembler.planner import plan
 from warmline_assembler.turn import Turn
 
-_CONVERSATIONS = mirror_table("conversations")
-_HABITS = mirror_table("habits")
-_DAILY_TEXTS = mirror_table("injected_dailies")
+_CONVERSATIONS = records_table("conversations")
+_HABITS = records_table("habits")
+_DAILY_TEXTS = records_table("injected_dailies")
 _DAILY_RETENTION_SECONDS = 60 * 86_400
 _FIXED_TTLS = {"auto": TTL_UNSPECIFIED, "5m": TTL_5M, "1h": TTL_1H}
 _LAYOUTS = Counter(
@@ -53,20 +53,22 @@ _read_receipt = msgspec.msgpack.Decoder(feedback.Receipt).decode
 class Assembler:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._conversations = Mirror(
+        self._conversations = Records(
             runtime, _CONVERSATIONS, Conversation, limit=15_000, anchors_of=conversation_anchors
         )
-        self._habits = Mirror(runtime, _HABITS, Habits, limit=5_000, anchors_of=lambda habits: habits.anchors)
-        self._daily_texts = Mirror(runtime, _DAILY_TEXTS, str, limit=1_000)
+        self._habits = Records(
+            runtime, _HABITS, Habits, limit=5_000, anchors_of=lambda habits: habits.anchors
+        )
+        self._daily_texts = Records(runtime, _DAILY_TEXTS, str, limit=1_000)
         self._notes = NoteStore(runtime)
         self._tenant_pin = lru_cache(4096)(runtime.vault.pin)
 
     async def assemble(self, request: pb.AssembleRequest, caller: Caller) -> pb.AssembleResponse:
-        turn, shelves = self._turn(request, caller), await self._shelves(caller)
-        memory, past = recall(shelves, turn)
+        turn, stores = self._turn(request, caller), await self._stores(caller)
+        memory, past = recall(stores, turn)
         planned = plan(turn, past, memory, await self._injected(turn, past, caller))
         if not request.dry_run:
-            memory.keep(shelves, turn.now)
+            memory.keep(stores, turn.now)
             _LAYOUTS_BY_KINSHIP[past.match.kinship].inc()
             if planned.daily:
                 await self._keep_daily(memory, planned.daily, caller)
@@ -83,10 +85,10 @@ class Assembler:
         response = (
             judge(receipt.expectation, request.usage) if request.HasField("usage") else pb.ObserveResponse()
         )
-        shelves, now = await self._shelves(caller), self._runtime.clock.now()
-        if memory := recall_by_key(shelves, receipt.conversation):
+        stores, now = await self._stores(caller), self._runtime.clock.now()
+        if memory := recall_by_key(stores, receipt.conversation):
             feedback.learn(memory, receipt, request)
-            memory.revise(shelves)
+            memory.revise(stores)
             response.token_ratio = memory.habits.token_ratio
             if request.HasField("usage"):
                 response.prefixes.extend(
@@ -95,14 +97,14 @@ class Assembler:
         return response
 
     async def review_prefix(self, request: pb.ReviewPrefixRequest, caller: Caller) -> pb.ReviewPrefixResponse:
-        shelves, now = await self._shelves(caller), self._runtime.clock.now()
-        if (memory := recall_by_key(shelves, request.prefix.conversation)) is None:
+        stores, now = await self._stores(caller), self._runtime.clock.now()
+        if (memory := recall_by_key(stores, request.prefix.conversation)) is None:
             return pb.ReviewPrefixResponse()
         prefix = feedback.reviewed(
             memory, request.prefix, self._tariff(request.route, request.model), now, request.pinged_at
         )
         if request.pinged_at:
-            memory.revise(shelves)
+            memory.revise(stores)
         return pb.ReviewPrefixResponse(prefix=prefix)
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
@@ -140,24 +142,22 @@ class Assembler:
         )
         return tariff_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
 
-    async def _shelves(self, caller: Caller) -> Shelves:
-        return Shelves(
-            await self._conversations.shelf(caller.tenant), await self._habits.shelf(caller.tenant)
-        )
+    async def _stores(self, caller: Caller) -> Stores:
+        return Stores(await self._conversations.of(caller.tenant), await self._habits.of(caller.tenant))
 
     async def _injected(self, turn: Turn, past: Past, caller: Caller) -> Injected:
         earlier, notes, daily = past.earlier, {}, ""
         if turn.signatures and (earlier is None or earlier.has_notes):
             notes = await self._notes.load(caller.tenant, turn.signatures)
         if earlier and earlier.daily:
-            daily = (await self._daily_texts.shelf(caller.tenant)).get(earlier.daily) or ""
+            daily = (await self._daily_texts.of(caller.tenant)).get(earlier.daily) or ""
         return Injected(notes, daily)
 
     async def _keep_daily(self, memory: Memory, text: str, caller: Caller) -> None:
-        shelf, now = await self._daily_texts.shelf(caller.tenant), self._runtime.clock.now()
-        held = shelf.held.get(memory.conversation.daily)
+        records, now = await self._daily_texts.of(caller.tenant), self._runtime.clock.now()
+        held = records.held.get(memory.conversation.daily)
         if held is None or held.expires_at < now + _DAILY_RETENTION_SECONDS / 2:
-            shelf.put(memory.conversation.daily, text, now + _DAILY_RETENTION_SECONDS)
+            records.put(memory.conversation.daily, text, now + _DAILY_RETENTION_SECONDS)
 
 
 def _prompt_of(request: pb.AssembleRequest) -> Prompt:

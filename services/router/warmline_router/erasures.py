@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from warmline.bounds import CountedCache
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
-from warmline.storage.notices import Notice, erasure_notices, post
+from warmline.storage.erasures import Notice, erasure_notices, post
 from warmline_router.turn import LONGEST_TURN_SECONDS, Turn
 
 _LISTEN_SECONDS = 1.0

@@ -57,8 +57,8 @@ class Summarizer(Editor):
     async def _add_summary(
         self, response: pb.GetContextResponse, request: pb.GetContextRequest, prompt: Prompt, caller: Caller
     ) -> None:
-        shelf = await self._store.shelf(caller.tenant)
-        bound = bound_to(History(prompt), shelf, request.options.session) if shelf.held else None
+        records = await self._store.of(caller.tenant)
+        bound = bound_to(History(prompt), records, request.options.session) if records.held else None
         conversation = self._compressor.conversation(prompt, request.route, bound)
         if bound:
             summary, text = bound.summary, wording.fenced(bound.summary.text)
@@ -68,7 +68,7 @@ class Summarizer(Editor):
             response.binding = msgspec.msgpack.encode(summary.binding)
             response.tokens_saved = conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
             if not request.dry_run:
-                self._store.renew(shelf, summary)
+                self._store.renew(records, summary)
         fullness = conversation.fullness
         if fullness * HIGHEST_RATIO >= IDLE_FULLNESS and is_unasked_agent_loop(prompt, request.options):
             return

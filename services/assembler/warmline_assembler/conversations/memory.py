@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace as copy
 
-from warmline.storage.mirror import Shelf
+from warmline.storage.records import TenantRecords
 from warmline_assembler.conversations.recognition import (
     History,
     Kinship,
@@ -20,9 +20,9 @@ _WHOLE_TENANT = "*"
 _RETENTION_SECONDS = 30 * 86_400
 
 
-class Shelves(msgspec.Struct, frozen=True):
-    conversations: Shelf[Conversation]
-    habits: Shelf[Habits]
+class Stores(msgspec.Struct, frozen=True):
+    conversations: TenantRecords[Conversation]
+    habits: TenantRecords[Habits]
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -30,16 +30,16 @@ class Memory(msgspec.Struct, frozen=True):
     habits: Habits
     tenant: Habits
 
-    def keep(self, shelves: Shelves, now: float) -> None:
+    def keep(self, stores: Stores, now: float) -> None:
         until = now + _RETENTION_SECONDS
-        shelves.conversations.put(self.conversation.key, self.conversation, until)
-        shelves.habits.put(self.habits.key, self.habits, until)
-        shelves.habits.put(_WHOLE_TENANT, self.tenant, until)
+        stores.conversations.put(self.conversation.key, self.conversation, until)
+        stores.habits.put(self.habits.key, self.habits, until)
+        stores.habits.put(_WHOLE_TENANT, self.tenant, until)
 
-    def revise(self, shelves: Shelves) -> None:
+    def revise(self, stores: Stores) -> None:
         """For what is learned between requests, which changes no anchor and nothing of the tenant's."""
-        shelves.conversations.revise(self.conversation.key, self.conversation)
-        shelves.habits.revise(self.habits.key, self.habits)
+        stores.conversations.revise(self.conversation.key, self.conversation)
+        stores.habits.revise(self.habits.key, self.habits)
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -55,9 +55,9 @@ class Past(msgspec.Struct, frozen=True):
         return self.match.kinship == Kinship.NEXT_TURN
 
 
-def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
+def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:
     history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
-    match, habits = _closest(find_conversations(shelves.conversations, history), history, turn, shelves)
+    match, habits = _closest(find_conversations(stores.conversations, history), history, turn, stores)
     earlier = match.earlier if match.kinship >= Kinship.EDIT else None
 
     key = f"{id_of(turn.tenant_pin, habits.key, history.client_id, id_of_all(history.ids)):016x}"
@@ -74,24 +74,24 @@ def recall(shelves: Shelves, turn: Turn) -> tuple[Memory, Past]:
             conversation.key = key  # The other branch may go on too.
     conversation.habits = habits.key
     is_retry = match.kinship == Kinship.REPEAT and (conversation.failed or turn.request.retry)
-    memory = Memory(conversation, copy(habits), _tenant_habits(shelves))
+    memory = Memory(conversation, copy(habits), _tenant_habits(stores))
     return memory, Past(history, match, earlier, is_retry)
 
 
-def recall_by_key(shelves: Shelves, conversation_key: str) -> Memory | None:
-    conversation = shelves.conversations.get(conversation_key)
-    if conversation is None or (habits := shelves.habits.get(conversation.habits)) is None:
+def recall_by_key(stores: Stores, conversation_key: str) -> Memory | None:
+    conversation = stores.conversations.get(conversation_key)
+    if conversation is None or (habits := stores.habits.get(conversation.habits)) is None:
         return None
-    return Memory(copy(conversation), copy(habits), _tenant_habits(shelves))
+    return Memory(copy(conversation), copy(habits), _tenant_habits(stores))
 
 
-def _closest(matches: list[Match], history: History, turn: Turn, shelves: Shelves) -> tuple[Match, Habits]:
+def _closest(matches: list[Match], history: History, turn: Turn, stores: Stores) -> tuple[Match, Habits]:
     """The same words under another system prompt are another conversation, unless they carry one on."""
     best = matches[0] if matches else Match()
-    its_habits = shelves.habits.get(best.earlier.habits) if best.earlier else None
+    its_habits = stores.habits.get(best.earlier.habits) if best.earlier else None
     if best.earlier and its_habits and best.earlier.system_id == history.system_id and turn.prompt.system:
         return best, its_habits
-    habits = _habits_of(turn, shelves)
+    habits = _habits_of(turn, stores)
     under_it = (each for each in matches if each.earlier and each.earlier.habits == habits.key)
     if (match := next(under_it, Match())).kinship >= Kinship.EDIT:
         return match, habits
@@ -102,11 +102,11 @@ def _closest(matches: list[Match], history: History, turn: Turn, shelves: Shelve
     return match, habits
 
 
-def _habits_of(turn: Turn, shelves: Shelves) -> Habits:
+def _habits_of(turn: Turn, stores: Stores) -> Habits:
     identity = prompt_identity(turn.prompt)
-    found = find_habits(shelves.habits, identity, lambda: turn.lines)
+    found = find_habits(stores.habits, identity, lambda: turn.lines)
     return found or Habits(f"{identity:016x}", habits_anchors(identity, turn.lines))
 
 
-def _tenant_habits(shelves: Shelves) -> Habits:
-    return copy(shelves.habits.get(_WHOLE_TENANT) or Habits(_WHOLE_TENANT))
+def _tenant_habits(stores: Stores) -> Habits:
+    return copy(stores.habits.get(_WHOLE_TENANT) or Habits(_WHOLE_TENANT))

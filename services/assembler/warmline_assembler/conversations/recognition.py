@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from warmline.prompt.blocks import Prompt, parts_of
-from warmline.storage.mirror import Shelf
+from warmline.storage.records import TenantRecords
 from warmline_assembler.conversations.records import (
     Conversation,
     Habits,
@@ -71,11 +71,13 @@ def conversation_anchors(conversation: Conversation) -> set[int]:
     return {*ids[:1], *ids[-_ANCHORED_BLOCKS:], *in_context, conversation.client_id} - {0}
 
 
-def find_conversations(shelf: Shelf[Conversation], history: History) -> list[Match]:
+def find_conversations(records: TenantRecords[Conversation], history: History) -> list[Match]:
     """Closest first."""
     in_context = (block ^ history.system_id for block in history.ids[-_ANCHORED_BLOCKS:])
     probes = {*history.ids[:1], *history.ids[-_PROBED_BLOCKS:], *in_context, history.client_id}
-    candidates = _candidates(shelf, probes, lambda each: (each.system_id == history.system_id, each.seen_at))
+    candidates = _candidates(
+        records, probes, lambda each: (each.system_id == history.system_id, each.seen_at)
+    )
     matches = [_relate(earlier, history) for earlier in candidates]
     return sorted(matches, key=lambda match: (match.kinship, match.kept), reverse=True)
 
@@ -97,26 +99,28 @@ def habits_anchors(identity: int, lines: Sequence[Line]) -> tuple[int, ...]:
     )
 
 
-def find_habits(shelf: Shelf[Habits], identity: int, lines: Callable[[], Sequence[Line]]) -> Habits | None:
+def find_habits(
+    records: TenantRecords[Habits], identity: int, lines: Callable[[], Sequence[Line]]
+) -> Habits | None:
     """The same system text, or one that has most of its lines in common with this one."""
-    for key in shelf.find(identity):
-        if habits := shelf.get(key):
+    for key in records.find(identity):
+        if habits := records.get(key):
             return habits
     size = sum(len(line.text) for line in lines())
-    for habits in _candidates(shelf, [line.id for line in lines()], lambda each: each.uses.updated_at):
+    for habits in _candidates(records, [line.id for line in lines()], lambda each: each.uses.updated_at):
         known = set(unpack(habits.system.kept_lines))
         if 2 * sum(len(line.text) for line in lines() if line.id in known) >= size:
             return habits
     return None
 
 
-def _candidates(shelf: Shelf[T], probes: Iterable[int], tie_break: Callable[[T], Any]) -> list[T]:
+def _candidates(records: TenantRecords[T], probes: Iterable[int], tie_break: Callable[[T], Any]) -> list[T]:
     """The records that share the most probes. A probe that many share, such as "ok", counts for little."""
     votes: dict[str, float] = defaultdict(float)
-    for keys in filter(None, map(shelf.find, probes)):
+    for keys in filter(None, map(records.find, probes)):
         for key in keys:
             votes[key] += 1 / len(keys)
-    found = [(vote, record) for key, vote in votes.items() if (record := shelf.get(key))]
+    found = [(vote, record) for key, vote in votes.items() if (record := records.get(key))]
     found.sort(key=lambda pair: (pair[0], tie_break(pair[1])), reverse=True)
     return [record for vote, record in found[:_CANDIDATES] if vote >= found[0][0] / 8]
 

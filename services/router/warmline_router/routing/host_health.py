@@ -10,7 +10,7 @@ from cachetools import LRUCache, TTLCache
 from warmline.models.prices import prompt_tokens
 from warmline.models.profiles import profile_for
 from warmline.runtime import Runtime
-from warmline.storage.mirror import Mirror, Shelf, mirror_table
+from warmline.storage.records import Records, TenantRecords, records_table
 from warmline.v1 import common_pb2 as common
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Ttl, Usage, Verdict
@@ -18,7 +18,7 @@ from warmline_router.routing.healing import Step
 from warmline_router.turn import Turn
 
 log = logging.getLogger(__name__)
-host_health = mirror_table("host_health")
+host_health = records_table("host_health")
 
 _WEEK, _HOUR = timedelta(weeks=1), timedelta(hours=1)
 _TOO_FAR_AHEAD = 2 * _WEEK.total_seconds()  # Such a finding was dated by a wrong clock.
@@ -37,14 +37,16 @@ class Finding(msgspec.Struct, frozen=True):
 
 class HostHealth:
     def __init__(self, runtime: Runtime) -> None:
-        self.findings = Mirror(runtime, host_health, Finding, limit=2000)
+        self.findings = Records(runtime, host_health, Finding, limit=2000)
         self._clock, self._database = runtime.clock, runtime.database
-        self._fresh: TTLCache[str, Shelf[Finding]] = TTLCache(1024, 1.0)  # Spares replicas a query a request.
+        self._fresh: TTLCache[str, TenantRecords[Finding]] = TTLCache(
+            1024, 1.0
+        )  # Spares replicas a query a request.
         self._strikes: LRUCache[tuple[str, ...], int] = LRUCache(10_000)
         self._warned: LRUCache[tuple[str, ...], bool] = LRUCache(10_000)
 
     async def first_step(self, turn: Turn) -> Step:
-        finding = (await self._shelf(turn.tenant)).get(_key(turn))
+        finding = (await self._records(turn.tenant)).get(_key(turn))
         if finding is None or finding.until > self._clock.now() + _TOO_FAR_AHEAD:
             return Step(turn.route.max_ttl)
         return Step(min(turn.route.max_ttl, Ttl.ValueType(finding.max_ttl)), own=finding.leave_alone)
@@ -53,8 +55,8 @@ class HostHealth:
         """Every tenant's findings."""
         owners = sa.select(host_health.c.tenant).distinct().order_by(host_health.c.tenant)
         tenants = await self._database.run(lambda connection: connection.scalars(owners).all())
-        shelves = [await self.findings.shelf(tenant) for tenant in tenants]
-        return [(shelf.tenant, finding) for shelf in shelves for _, finding in shelf.items()]
+        stores = [await self.findings.of(tenant) for tenant in tenants]
+        return [(records.tenant, finding) for records in stores for _, finding in records.items()]
 
     async def learn(self, turn: Turn, verdict: Verdict.ValueType) -> None:
         """From a turn that the upstream accepted."""
@@ -90,7 +92,7 @@ class HostHealth:
     ) -> None:
         until = self._clock.now() + span.total_seconds()
         finding = Finding(turn.route.upstream, turn.model, reason, until, max_ttl, leave_alone)
-        (await self._shelf(turn.tenant)).put(_key(turn), finding, until)
+        (await self._records(turn.tenant)).put(_key(turn), finding, until)
         change = "marks for 5m" if max_ttl == TTL_5M else "adds no markers"
         wait = "a week" if span == _WEEK else "an hour"
         self._warn_once(
@@ -110,10 +112,10 @@ class HostHealth:
             self._warned[key] = True
             log.warning("%r on %s %s", turn.model, turn.route.upstream, problem)
 
-    async def _shelf(self, tenant: str) -> Shelf[Finding]:
-        if (shelf := self._fresh.get(tenant)) is None:
-            shelf = self._fresh[tenant] = await self.findings.shelf(tenant)
-        return shelf
+    async def _records(self, tenant: str) -> TenantRecords[Finding]:
+        if (records := self._fresh.get(tenant)) is None:
+            records = self._fresh[tenant] = await self.findings.of(tenant)
+        return records
 
 
 def _key(turn: Turn) -> str:

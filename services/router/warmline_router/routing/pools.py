@@ -17,7 +17,7 @@ from warmline.complaints import Complaints
 from warmline.errors import InvalidRequest, Unavailable
 from warmline.prompt.blocks import fingerprint
 from warmline.runtime import Runtime
-from warmline.storage.mirror import Mirror, mirror_table
+from warmline.storage.records import Records, records_table
 from warmline.upstreams.client import Reply
 from warmline.upstreams.hosts import ENDPOINTS, Target
 from warmline_router.reporting.metrics import FAILOVERS
@@ -27,7 +27,7 @@ from warmline_router.sending.headers import for_upstream
 from warmline_router.turn import Turn
 
 log = logging.getLogger(__name__)
-pool_seats = mirror_table("pool_seats")
+pool_seats = records_table("pool_seats")
 
 _SEAT_SECONDS = 25 * 3600  # After its last renewal. No provider keeps an unused entry for more than a day.
 _RENEWAL_SECONDS = 3600
@@ -42,7 +42,7 @@ class Seat(msgspec.Struct, frozen=True, gc=False):
 class Pools:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._timeout = runtime, runtime.settings.router.upstream_timeout_seconds
-        self._seats = Mirror(runtime, pool_seats, Seat, limit=15_000)
+        self._seats = Records(runtime, pool_seats, Seat, limit=15_000)
         self._health, self._complaints = PoolHealth(runtime), Complaints()
         self._load: Counter[str] = Counter()
         self._open: dict[str, str] = {}  # From a turn's id to its member.
@@ -51,7 +51,7 @@ class Pools:
         if len(turn.pool) == 1:
             return turn.target
         conversation = _conversation(turn)
-        seat = (await self._seats.shelf(turn.tenant)).get(self._key(turn))
+        seat = (await self._seats.of(turn.tenant)).get(self._key(turn))
         untried = [each for each in turn.pool if each.host.name not in turn.tried]
         members = ranked([*filter(self._health.is_up, untried)] or untried, turn.tenant, conversation)
         if seated := next((each for each in members if seat and each.host.name == seat.member), None):
@@ -131,12 +131,12 @@ class Pools:
 
     async def _keep_seat(self, turn: Turn, *, has_answered: bool) -> None:
         """An answer moves or renews a seat but never makes one, or it would undo an erasure."""
-        shelf, key, now = await self._seats.shelf(turn.tenant), self._key(turn), self._runtime.clock.now()
-        member, seat = turn.target.host.name, shelf.get(key)
+        records, key, now = await self._seats.of(turn.tenant), self._key(turn), self._runtime.clock.now()
+        member, seat = turn.target.host.name, records.get(key)
         is_stale = seat is not None and (seat.member != member or now > seat.renewed_at + _RENEWAL_SECONDS)
         if is_stale if has_answered else seat is None:
             session = turn.session if turn.pool[0].self_hosted else ""
-            shelf.put(key, Seat(member, session, now), now + _SEAT_SECONDS)
+            records.put(key, Seat(member, session, now), now + _SEAT_SECONDS)
 
     def _key(self, turn: Turn) -> str:
         return self._runtime.vault.digest("seat", f"{turn.model}\n{_conversation(turn)}")[:16].hex()

@@ -25,7 +25,7 @@ class Editor:
     async def list_summaries(
         self, request: pb.ListSummariesRequest, caller: Caller
     ) -> pb.ListSummariesResponse:
-        everything = [summary for _, summary in (await self._store.shelf(caller.tenant)).items()]
+        everything = [summary for _, summary in (await self._store.of(caller.tenant)).items()]
         superseded = {key for summary in everything for key in summary.earlier}
         newest: dict[str, pb.Summary] = {}
         for summary in newest_first(everything):
@@ -64,8 +64,8 @@ class Editor:
         return pb.DeleteSummaryResponse(records=await self._erase_and_pause(versions, caller))
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
-        shelf = await self._store.shelf(caller.tenant)
-        ids = {summary.id for summary in of_session(shelf, request.session)} if request.session else None
+        records = await self._store.of(caller.tenant)
+        ids = {summary.id for summary in of_session(records, request.session)} if request.session else None
         await self._store.erase_pause(caller.tenant, request.session)
         return ForgetResponse(records=await self._store.erase(caller.tenant, ids))
 
@@ -74,11 +74,11 @@ class Editor:
         return [
             Caller(tenant)
             for tenant in await self._store.tenants()
-            if not session or of_session(await self._store.shelf(tenant), session)
+            if not session or of_session(await self._store.of(tenant), session)
         ]
 
     async def _versions(self, session: str, caller: Caller) -> list[Summary]:
-        if not (versions := of_session(await self._store.shelf(caller.tenant), session)):
+        if not (versions := of_session(await self._store.of(caller.tenant), session)):
             raise NotFound("that session has no summary")
         return versions
 

@@ -81,8 +81,8 @@ class Compressor:
     async def _compress(
         self, request: CompressRequest, tenant: str, session: str, prompt: Prompt, endpoint: Endpoint
     ) -> CompressResponse:
-        history, shelf = History(prompt), await self._store.shelf(tenant)
-        bound = bound_to(history, shelf, request.options.session)
+        history, records = History(prompt), await self._store.of(tenant)
+        bound = bound_to(history, records, request.options.session)
         previous = bound.summary if bound else None
         conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
         if request.overflowed:  # Whatever is listed for the model, its window is smaller than this prompt.
@@ -91,7 +91,7 @@ class Compressor:
                 conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
             )
         pause = await self._store.pause_of(tenant, session)
-        newest = next(iter(of_session(shelf, session)), None)
+        newest = next(iter(of_session(records, session)), None)
         voided = newest if newest is not previous else None
         urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
         if reason := reason_to_wait(request, urgency, pause, previous, voided, self._runtime.clock.now()):

@@ -1,4 +1,4 @@
-"""Small per-tenant records that are read from memory and mirrored, encrypted, in SQL.
+"""Small per-tenant records that are read from memory and kept, encrypted, in SQL.
 
 A request never waits for a write, and keeps working on what is in memory while the database is away.
 Every write gives its row a higher id, so one query brings in all that other processes have changed.
@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 500  # Keeps each query short, and each turn of the event loop.
 _FULL_TENANTS = 100  # SQL has room for this many.
 
 
-def mirror_table(name: str) -> sa.Table:
+def records_table(name: str) -> sa.Table:
     return sa.Table(
         name,
         metadata,
@@ -63,10 +63,10 @@ class _Held(msgspec.Struct, Generic[T], gc=False):
     anchors: Sequence[int]
 
 
-class Shelf(Generic[T]):
+class TenantRecords(Generic[T]):
     """One tenant's records, oldest first."""
 
-    def __init__(self, mirror: "Mirror[T]", tenant: str) -> None:
+    def __init__(self, store: "Records[T]", tenant: str) -> None:
         self.tenant = tenant
         self.writer = secrets.randbits(31)
         self.last_row = 0
@@ -76,11 +76,11 @@ class Shelf(Generic[T]):
         self.synced_at = -_SYNC_SECONDS
         self.held: OrderedDict[str, _Held[T]] = OrderedDict()
         self._keys_by_anchor: dict[int, tuple[str, ...]] = {}
-        self._mirror = mirror
+        self._store = store
 
     def get(self, key: str) -> T | None:
         held = self.held.get(key)
-        return held.value if held and held.expires_at > self._mirror.now() else None
+        return held.value if held and held.expires_at > self._store.now() else None
 
     def find(self, anchor: int) -> Sequence[str]:
         """The keys of the latest few records that have this anchor."""
@@ -91,38 +91,38 @@ class Shelf(Generic[T]):
 
     def put(self, key: str, value: T, expires_at: float) -> None:
         self.hold(key, value, expires_at)
-        self._mirror.changed(self, key)
-        if len(self.held) > self._mirror.limit:
-            EVICTED.labels(self._mirror.table.name).inc()
+        self._store.changed(self, key)
+        if len(self.held) > self._store.limit:
+            EVICTED.labels(self._store.table.name).inc()
             self.delete(next(iter(self.held)))
 
     def revise(self, key: str, value: T) -> None:
         """A quicker `put`, for a held record whose anchors and expiry stay as they are."""
         self.held[key].value = value
-        self._mirror.changed(self, key)
+        self._store.changed(self, key)
 
     def delete(self, key: str) -> None:
         self.drop(key)
-        self._mirror.changed(self, key)
+        self._store.changed(self, key)
 
     def hold(self, key: str, value: T, expires_at: float) -> None:
         self.drop(key)
-        anchors, index = tuple(self._mirror.anchors_of(value)), self._keys_by_anchor
+        anchors, index = tuple(self._store.anchors_of(value)), self._keys_by_anchor
         self.held[key] = _Held(value, expires_at, anchors)
-        self._mirror.size += self.is_loaded
+        self._store.size += self.is_loaded
         for anchor in anchors:
             index[anchor] = (key, *index.get(anchor, ())[: _KEYS_PER_ANCHOR - 1])
 
     def drop(self, key: str) -> None:
         if (held := self.held.pop(key, None)) is None:
             return
-        self._mirror.size -= self.is_loaded
+        self._store.size -= self.is_loaded
         for anchor in held.anchors:
             if others := tuple([each for each in self._keys_by_anchor.pop(anchor, ()) if each != key]):
                 self._keys_by_anchor[anchor] = others
 
 
-class Mirror(Generic[T]):
+class Records(Generic[T]):
     """`limit` bounds each tenant's records. Multiples of it bound memory, unsaved changes and the table."""
 
     def __init__(
@@ -139,9 +139,9 @@ class Mirror(Generic[T]):
         self._runtime = runtime
         self._lag = _lag(runtime.settings)
         self._decode = msgspec.msgpack.Decoder(record).decode
-        self._shelves: OrderedDict[str, Shelf[T]] = OrderedDict()
-        self._unsaved: dict[tuple[str, str], Shelf[T]] = {}
-        self._saving: dict[tuple[str, str], Shelf[T]] = {}
+        self._tenants: OrderedDict[str, TenantRecords[T]] = OrderedDict()
+        self._unsaved: dict[tuple[str, str], TenantRecords[T]] = {}
+        self._saving: dict[tuple[str, str], TenantRecords[T]] = {}
         self._save_lock = asyncio.Lock()
         self._changes = (
             sa.select(table.c.id, table.c.key, table.c.writer, table.c.expires_at)
@@ -153,33 +153,33 @@ class Mirror(Generic[T]):
         runtime.every(self._lag or _SYNC_SECONDS, self.save, also_at_close=True)
         runtime.sweep_every(_SWEEP_SECONDS, self.sweep)
 
-    async def shelf(self, tenant: str) -> Shelf[T]:
+    async def of(self, tenant: str) -> TenantRecords[T]:
         """Up to date among replicas, and at most a second behind the command line. Never fails."""
-        if (shelf := self._shelves.get(tenant)) is None:
-            shelf = self._shelves[tenant] = Shelf(self, tenant)
-        self._shelves.move_to_end(tenant)
-        while self.size + len(self._shelves) > 2 * self.limit and len(self._shelves) > 1:
-            self._unload(self._shelves.popitem(last=False)[1])
-        if time.monotonic() - shelf.synced_at >= self._lag:
-            shelf.next_load = shelf.next_load or asyncio.create_task(self._load_for_all(shelf))
-            await asyncio.shield(shelf.next_load)
-        return shelf
+        if (records := self._tenants.get(tenant)) is None:
+            records = self._tenants[tenant] = TenantRecords(self, tenant)
+        self._tenants.move_to_end(tenant)
+        while self.size + len(self._tenants) > 2 * self.limit and len(self._tenants) > 1:
+            self._unload(self._tenants.popitem(last=False)[1])
+        if time.monotonic() - records.synced_at >= self._lag:
+            records.next_load = records.next_load or asyncio.create_task(self._load_for_all(records))
+            await asyncio.shield(records.next_load)
+        return records
 
     async def erase(self, tenant: str, matches: Callable[[T], bool] = lambda _: True) -> int:
         """Delete a tenant's records for good. Raises if the database cannot confirm it."""
-        shelf = await self.shelf(tenant)
-        await self._load_changes(shelf, patiently=True)
-        doomed = [key for key, held in shelf.held.items() if matches(held.value)]
+        records = await self.of(tenant)
+        await self._load_changes(records, patiently=True)
+        doomed = [key for key, held in records.held.items() if matches(held.value)]
         for key in doomed:
-            shelf.delete(key)
+            records.delete(key)
         await self.save()
         return len(doomed)
 
-    def changed(self, shelf: Shelf[T], key: str) -> None:
+    def changed(self, records: TenantRecords[T], key: str) -> None:
         if not self._lag and not self._unsaved:
             self._runtime.spawn(self.save())
-        if len(self._unsaved) < 4 * self.limit or (shelf.tenant, key) in self._unsaved:
-            self._unsaved[shelf.tenant, key] = shelf
+        if len(self._unsaved) < 4 * self.limit or (records.tenant, key) in self._unsaved:
+            self._unsaved[records.tenant, key] = records
         else:
             EVICTED.labels(f"{self.table.name}_unsaved").inc()
 
@@ -191,7 +191,7 @@ class Mirror(Generic[T]):
     async def _save_some(self) -> None:
         self._saving = {key: self._unsaved.pop(key) for key in list(islice(self._unsaved, _ROWS_AT_ONCE))}
         try:
-            rows = [self._row(shelf, key) for (_, key), shelf in self._saving.items()]
+            rows = [self._row(records, key) for (_, key), records in self._saving.items()]
             await self._runtime.database.run(lambda connection: self._write(connection, rows))
         except BaseException:
             self._unsaved = self._saving | self._unsaved
@@ -199,54 +199,56 @@ class Mirror(Generic[T]):
         finally:
             self._saving = {}
 
-    def _unload(self, shelf: Shelf[T]) -> None:
+    def _unload(self, records: TenantRecords[T]) -> None:
         """A request may still be using it, but it no longer counts."""
-        self.size -= len(shelf.held)
-        shelf.is_loaded = False
-        EVICTED.labels(f"{self.table.name}_in_memory").inc(len(shelf.held))
+        self.size -= len(records.held)
+        records.is_loaded = False
+        EVICTED.labels(f"{self.table.name}_in_memory").inc(len(records.held))
 
-    async def _load_for_all(self, shelf: Shelf[T]) -> None:
+    async def _load_for_all(self, records: TenantRecords[T]) -> None:
         """One query serves everyone who came while the previous one ran, so a slow database gets fewer."""
-        async with shelf.loading:
-            shelf.next_load = None
+        async with records.loading:
+            records.next_load = None
             with contextlib.suppress(DatabaseDown):
-                await self._load_changes(shelf)
+                await self._load_changes(records)
 
-    async def _load_changes(self, shelf: Shelf[T], *, patiently: bool = False) -> None:
+    async def _load_changes(self, records: TenantRecords[T], *, patiently: bool = False) -> None:
         def changes(sql: sa.Connection) -> _Rows:
-            which = {"tenant": shelf.tenant, "after": shelf.last_row, "writer": shelf.writer}
+            which = {"tenant": records.tenant, "after": records.last_row, "writer": records.writer}
             return sql.execute(self._changes, which).all()
 
-        if shelf.last_row and shelf.synced_at > 0:  # Until the first load ends, everyone waits for it.
-            shelf.synced_at = time.monotonic()
+        if records.last_row and records.synced_at > 0:  # Until the first load ends, everyone waits for it.
+            records.synced_at = time.monotonic()
         run = self._runtime.database.run if patiently else self._runtime.database.run_briefly
         has_more = True
         while has_more:
-            self._take_in(shelf, rows := await run(changes))
+            self._take_in(records, rows := await run(changes))
             has_more = len(rows) == _ROWS_AT_ONCE
-        shelf.synced_at = time.monotonic()
+        records.synced_at = time.monotonic()
 
-    def _take_in(self, shelf: Shelf[T], rows: _Rows) -> None:
+    def _take_in(self, records: TenantRecords[T], rows: _Rows) -> None:
         for row_id, key, writer, expires_at, sealed in rows:
-            if row_id <= shelf.last_row:
+            if row_id <= records.last_row:
                 continue
-            shelf.last_row = row_id
+            records.last_row = row_id
             if (
-                writer == shelf.writer
-                or (shelf.tenant, key) in self._unsaved
-                or (shelf.tenant, key) in self._saving
+                writer == records.writer
+                or (records.tenant, key) in self._unsaved
+                or (records.tenant, key) in self._saving
             ):
                 continue
-            shelf.drop(key)
+            records.drop(key)
             if sealed is not None:
                 with contextlib.suppress(msgspec.DecodeError):  # Another release's shape: learn it again.
-                    shelf.hold(key, self._decode(self._runtime.vault.open(shelf.tenant, sealed)), expires_at)
+                    records.hold(
+                        key, self._decode(self._runtime.vault.open(records.tenant, sealed)), expires_at
+                    )
 
-    def _row(self, shelf: Shelf[T], key: str) -> dict[str, Any]:
-        row = {"tenant": shelf.tenant, "key": key, "writer": shelf.writer}
-        if (held := shelf.held.get(key)) is None:
+    def _row(self, records: TenantRecords[T], key: str) -> dict[str, Any]:
+        row = {"tenant": records.tenant, "key": key, "writer": records.writer}
+        if (held := records.held.get(key)) is None:
             return row | {"sealed": None, "expires_at": self.now() + _TOMBSTONE_SECONDS}
-        sealed = self._runtime.vault.seal(shelf.tenant, msgspec.msgpack.encode(held.value))
+        sealed = self._runtime.vault.seal(records.tenant, msgspec.msgpack.encode(held.value))
         return row | {"sealed": sealed, "expires_at": held.expires_at}
 
     def _write(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
@@ -261,11 +263,11 @@ class Mirror(Generic[T]):
 
     async def sweep(self) -> None:
         now = self.now()
-        for shelf in list(self._shelves.values()):
-            if shelf.held:  # An idle shelf must learn of erasures too, and before their tombstones expire.
-                await self._load_changes(shelf)
-            for key in [key for key, held in shelf.held.items() if held.expires_at <= now]:
-                shelf.drop(key)
+        for records in list(self._tenants.values()):
+            if records.held:  # An idle tenant must learn of deletions too, before their tombstones expire.
+                await self._load_changes(records)
+            for key in [key for key, held in records.held.items() if held.expires_at <= now]:
+                records.drop(key)
         expired = self.table.delete().where(self.table.c.expires_at <= now)
         await self._runtime.database.run(lambda connection: connection.execute(expired))
         ids = sa.select(self.table.c.id).order_by(self.table.c.id.desc())

@@ -3,31 +3,31 @@ import sqlalchemy as sa
 from tests.support import START, eventually
 from warmline.clock import VirtualClock
 from warmline.storage.database import metadata
-from warmline.storage.mirror import Mirror, mirror_table
+from warmline.storage.records import Records, records_table
 
-TABLE = mirror_table("notes")
+TABLE = records_table("notes")
 metadata.remove(TABLE)
 FOREVER = 1e12
 
 
 async def open_notes(runtime, limit=10):
     await runtime.database.run(lambda connection: TABLE.create(connection, checkfirst=True))
-    return Mirror(runtime, TABLE, str, limit=limit, anchors_of=lambda text: [len(text)])
+    return Records(runtime, TABLE, str, limit=limit, anchors_of=lambda text: [len(text)])
 
 
 async def test_writes_and_deletions_reach_another_process(start_runtime, database_url):
     first, second = [await open_notes(await start_runtime(database_url=database_url)) for _ in range(2)]
 
     async def second_sees(value):
-        return (await second.shelf("ann")).get("a") == value
+        return (await second.of("ann")).get("a") == value
 
     for value in ("one", "three"):
-        (await first.shelf("ann")).put("a", value, FOREVER)
+        (await first.of("ann")).put("a", value, FOREVER)
         await first.save()
         await eventually(lambda value=value: second_sees(value))
-    assert (await second.shelf("ann")).find(5) == ("a",)
-    assert (await second.shelf("ann")).find(3) == ()
-    assert (await second.shelf("bob")).get("a") is None
+    assert (await second.of("ann")).find(5) == ("a",)
+    assert (await second.of("ann")).find(3) == ()
+    assert (await second.of("bob")).get("a") is None
 
     assert await first.erase("ann") == 1
     await eventually(lambda: second_sees(None))
@@ -36,9 +36,9 @@ async def test_writes_and_deletions_reach_another_process(start_runtime, databas
 async def test_records_are_encrypted_bounded_and_expire(start_runtime, database_url):
     runtime = await start_runtime(clock=VirtualClock(START), database_url=database_url)
     notes = await open_notes(runtime, limit=2)
-    shelf = await notes.shelf("ann")
+    records = await notes.of("ann")
     for number in range(3):
-        shelf.put(str(number), "a secret", START + 10 * number)
+        records.put(str(number), "a secret", START + 10 * number)
     await notes.save()
 
     stored = await runtime.database.run(
@@ -46,7 +46,7 @@ async def test_records_are_encrypted_bounded_and_expire(start_runtime, database_
     )
     assert [b"secret" in sealed for sealed in stored if sealed] == [False, False]
     await runtime.advance_to(START + 15)
-    assert shelf.items() == [("2", "a secret")]
+    assert records.items() == [("2", "a secret")]
 
 
 async def test_a_lease_has_one_holder_until_it_runs_out(start_runtime, database_url):
