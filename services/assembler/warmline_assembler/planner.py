@@ -10,7 +10,7 @@ from warmline_assembler.conversations.clients import is_side_request
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import common_start, id_of, id_of_all, unpack
 from warmline_assembler.layout.steps import Injected, Layout, lay_out
-from warmline_assembler.learning import churn, timing
+from warmline_assembler.learning import changes, timing
 from warmline_assembler.markers import strategy
 from warmline_assembler.markers.draft import Draft, landmarks
 from warmline_assembler.markers.entries import Forecast, Prefixes, forecast, with_entries
@@ -27,9 +27,12 @@ class Plan(msgspec.Struct, frozen=True):
 def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     _begin_turn(turn, past, memory)
     layout = lay_out(turn, past, memory, injected)
-    known, ratio = memory.conversation.entries + memory.habits.entries, memory.habits.token_ratio
+    known, ratio = (
+        memory.conversation.entries + memory.prompt_history.entries,
+        memory.prompt_history.token_ratio,
+    )
     prefixes = Prefixes(layout.prompt, turn.request.route.upstream, ratio, known, turn.now)
-    _learn_churn(turn, past, memory, layout, prefixes)
+    _learn_changes(turn, past, memory, layout, prefixes)
     draft = Draft(turn, past, memory, layout, prefixes, landmarks(turn, layout, memory, prefixes.head))
     _count_shared_use(draft)
 
@@ -47,7 +50,7 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
 def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
     conversation = memory.conversation
     if past.is_retry:
-        for record in (conversation, memory.habits):
+        for record in (conversation, memory.prompt_history):
             record.entries = tuple(each for each in record.entries if each.written_at != conversation.seen_at)
     else:
         brings_tool_result = past.is_next_turn and turn.in_tool_round
@@ -61,7 +64,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
     conversation.history, conversation.last_reply = past.history.ids.tobytes(), past.history.last_reply
 
 
-def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixes: Prefixes) -> None:
+def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixes: Prefixes) -> None:
     conversation, earlier, tools = memory.conversation, past.earlier, len(layout.prompt.tools)
     head, system = prefixes.ids[: prefixes.head], turn.prompt.system_blocks
     persona = (
@@ -81,17 +84,19 @@ def _learn_churn(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixe
         conversation.settings_seen = (*conversation.settings_seen[-2:], prefixes.settings)
     if earlier is None or not past.is_next_turn:
         return
-    habit = churn.with_history_change(
-        conversation.churn, unpack(earlier.history), past.history.ids, past.match.kept
+    seen = changes.with_history_change(
+        conversation.changes, unpack(earlier.history), past.history.ids, past.match.kept
     )
     if conversation.system.volatile_places != earlier.system.volatile_places:
-        habit = replace(habit, head_changes=())  # Their cause has just been moved out of the way.
+        seen = replace(seen, head_changes=())  # Their cause has just been moved out of the way.
     elif conversation.shape[:3] != earlier.shape[:3]:
-        habit = churn.with_head_change(habit, common_start(unpack(earlier.head), head))
+        seen = changes.with_head_change(seen, common_start(unpack(earlier.head), head))
     else:
-        habit = churn.with_head_change(habit, None if has_known_settings else len(head))
-    conversation.churn = habit
-    memory.habits.churn = replace(habit, slides=())  # The next conversation starts with room to grow.
+        seen = changes.with_head_change(seen, None if has_known_settings else len(head))
+    conversation.changes = seen
+    memory.prompt_history.changes = replace(
+        seen, slides=()
+    )  # The next conversation starts with room to grow.
 
 
 def _count_shared_use(draft: Draft) -> None:
@@ -102,10 +107,10 @@ def _count_shared_use(draft: Draft) -> None:
 
 
 def _remember(draft: Draft, expected: Forecast, opening: str) -> None:
-    conversation, habits = draft.memory.conversation, draft.memory.habits
+    conversation, prompt_history = draft.memory.conversation, draft.memory.prompt_history
     prefixes, marks, end = draft.prefixes, draft.marks, len(draft.prefixes.ids)
     shared = [each for each in expected.entries if each.blocks <= marks.shared]
-    habits.entries = with_entries(habits.entries, shared)
+    prompt_history.entries = with_entries(prompt_history.entries, shared)
     conversation.entries = with_entries(conversation.entries, expected.entries)
     conversation.opening = opening
     conversation.tokens, conversation.lasting_tokens = prefixes.all_tokens, prefixes.tokens(marks.lasting)

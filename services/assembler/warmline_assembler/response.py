@@ -51,7 +51,7 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
         added_ttl=max(added.values()) if is_marked and added else pb.TTL_NONE,
         lasting_blocks=draft.marks.lasting,
         lasting_messages=_lasting_messages(draft),
-        history_shifts=sum(conversation.churn.slides) > 1,
+        history_shifts=sum(conversation.changes.slides) > 1,
         writes=[entry.prefix for entry in expected.written if entry.tokens >= _FAN_OUT_TOKENS and markers],
         reads=expected.hit.prefix if expected.hit else 0,
         expected=_with_plain_tokens(expected.usage, draft),
@@ -63,7 +63,7 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
 def _marked(draft: Draft, added: Markers) -> tuple[Prompt, bool]:
     turn, prompt, notes = draft.turn, draft.layout.prompt, draft.layout.notes
     field = turn.rules.marker_field
-    if field == "prompt_cache_breakpoint" and not prompt.marks_itself and turn.tariff.offers:
+    if field == "prompt_cache_breakpoint" and not prompt.marks_itself and turn.prices.offers:
         if len(prompt.blocks) in added and not notes:
             return prompt, False  # OpenAI's own implicit breakpoint is already in the right place.
         options = {"mode": "explicit"} | (prompt.fields.get("prompt_cache_options") or {})

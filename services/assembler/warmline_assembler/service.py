@@ -27,26 +27,26 @@ from warmline.v1.common_pb2 import (
 from warmline_assembler.conversations.clients import session_named_by
 from warmline_assembler.conversations.memory import Memory, Past, Stores, recall, recall_by_key
 from warmline_assembler.conversations.note_store import NoteStore
-from warmline_assembler.conversations.recognition import Kinship, conversation_anchors
-from warmline_assembler.conversations.records import Conversation, Habits
+from warmline_assembler.conversations.recognition import Relation, conversation_anchors
+from warmline_assembler.conversations.records import Conversation, PromptHistory
 from warmline_assembler.layout.head import with_texts
 from warmline_assembler.layout.steps import Injected
 from warmline_assembler.learning import feedback
 from warmline_assembler.learning.verdicts import judge
-from warmline_assembler.markers.costs import Tariff
-from warmline_assembler.markers.rules import rules_for, tariff_for
+from warmline_assembler.markers.costs import CachePrices
+from warmline_assembler.markers.rules import prices_for, rules_for
 from warmline_assembler.planner import plan
 from warmline_assembler.turn import Turn
 
 _CONVERSATIONS = records_table("conversations")
-_HABITS = records_table("habits")
+_PROMPTS = records_table("habits")
 _DAILY_TEXTS = records_table("injected_dailies")
 _DAILY_RETENTION_SECONDS = 60 * 86_400
 _FIXED_TTLS = {"auto": TTL_UNSPECIFIED, "5m": TTL_5M, "1h": TTL_1H}
 _LAYOUTS = Counter(
     "warmline_assembler_layouts", "Layouts, by how they relate to an earlier request", ["kinship"]
 )
-_LAYOUTS_BY_KINSHIP = {kinship: _LAYOUTS.labels(kinship.name.lower()) for kinship in Kinship}
+_LAYOUTS_BY_RELATION = {relation: _LAYOUTS.labels(relation.name.lower()) for relation in Relation}
 _read_receipt = msgspec.msgpack.Decoder(feedback.Receipt).decode
 
 
@@ -56,8 +56,8 @@ class Assembler:
         self._conversations = Records(
             runtime, _CONVERSATIONS, Conversation, limit=15_000, anchors_of=conversation_anchors
         )
-        self._habits = Records(
-            runtime, _HABITS, Habits, limit=5_000, anchors_of=lambda habits: habits.anchors
+        self._prompts = Records(
+            runtime, _PROMPTS, PromptHistory, limit=5_000, anchors_of=lambda each: each.anchors
         )
         self._daily_texts = Records(runtime, _DAILY_TEXTS, str, limit=1_000)
         self._notes = NoteStore(runtime)
@@ -69,7 +69,7 @@ class Assembler:
         planned = plan(turn, past, memory, await self._injected(turn, past, caller))
         if not request.dry_run:
             memory.keep(stores, turn.now)
-            _LAYOUTS_BY_KINSHIP[past.match.kinship].inc()
+            _LAYOUTS_BY_RELATION[past.match.relation].inc()
             if planned.daily:
                 await self._keep_daily(memory, planned.daily, caller)
         return planned.response
@@ -89,10 +89,10 @@ class Assembler:
         if memory := recall_by_key(stores, receipt.conversation):
             feedback.learn(memory, receipt, request)
             memory.revise(stores)
-            response.token_ratio = memory.habits.token_ratio
+            response.token_ratio = memory.prompt_history.token_ratio
             if request.HasField("usage"):
                 response.prefixes.extend(
-                    feedback.warm_prefixes(memory, receipt, self._tariff(route, receipt.model), now)
+                    feedback.warm_prefixes(memory, receipt, self._prices(route, receipt.model), now)
                 )
         return response
 
@@ -101,7 +101,7 @@ class Assembler:
         if (memory := recall_by_key(stores, request.prefix.conversation)) is None:
             return pb.ReviewPrefixResponse()
         prefix = feedback.reviewed(
-            memory, request.prefix, self._tariff(request.route, request.model), now, request.pinged_at
+            memory, request.prefix, self._prices(request.route, request.model), now, request.pinged_at
         )
         if request.pinged_at:
             memory.revise(stores)
@@ -112,7 +112,7 @@ class Assembler:
         records = await self._notes.erase(tenant, session)
         records += await self._conversations.erase(tenant, lambda each: session in ("", each.session))
         if not session:
-            records += await self._habits.erase(tenant) + await self._daily_texts.erase(tenant)
+            records += await self._prompts.erase(tenant) + await self._daily_texts.erase(tenant)
         return ForgetResponse(records=records)
 
     def _turn(self, request: pb.AssembleRequest, caller: Caller) -> Turn:
@@ -128,22 +128,22 @@ class Assembler:
             named_session=request.options.session or session_named_by(headers, prompt),
             now=self._runtime.clock.now(),
             rules=rules_for(route, prompt.model),
-            tariff=self._tariff(route, prompt.model),
+            prices=self._prices(route, prompt.model),
             tenant_pin=self._tenant_pin(caller.tenant),
             classic=request.layout == pb.LAYOUT_CLASSIC if request.layout else settings.layout == "classic",
             fixed_ttl=request.options.warm or _FIXED_TTLS[settings.ttl],
             may_rearrange=settings.rearrange,
         )
 
-    def _tariff(self, route: Route, model: str) -> Tariff:
+    def _prices(self, route: Route, model: str) -> CachePrices:
         runtime = self._runtime
         rates = runtime.prices.rates_or_typical(
             route.known_model or model, route.upstream, runtime.clock.now()
         )
-        return tariff_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
+        return prices_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
 
     async def _stores(self, caller: Caller) -> Stores:
-        return Stores(await self._conversations.of(caller.tenant), await self._habits.of(caller.tenant))
+        return Stores(await self._conversations.of(caller.tenant), await self._prompts.of(caller.tenant))
 
     async def _injected(self, turn: Turn, past: Past, caller: Caller) -> Injected:
         earlier, notes, daily = past.earlier, {}, ""

@@ -10,7 +10,7 @@ from warmline.prompt.blocks import Prompt
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import Ttl
 from warmline_assembler.layout.lines import Line, lines_of
-from warmline_assembler.markers.costs import Tariff
+from warmline_assembler.markers.costs import CachePrices
 from warmline_assembler.markers.rules import Rules
 
 
@@ -24,7 +24,7 @@ class Turn:
     named_session: str
     now: float
     rules: Rules
-    tariff: Tariff
+    prices: CachePrices
     tenant_pin: str
     classic: bool
     fixed_ttl: Ttl.ValueType  # Unspecified: choose by cost.

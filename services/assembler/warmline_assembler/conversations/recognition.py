@@ -16,7 +16,7 @@ from warmline.prompt.blocks import Prompt, parts_of
 from warmline.storage.records import TenantRecords
 from warmline_assembler.conversations.records import (
     Conversation,
-    Habits,
+    PromptHistory,
     common_start,
     id_of,
     id_of_all,
@@ -34,7 +34,7 @@ _CANDIDATES = 4
 _CONVINCING_OVERLAP = 8
 
 
-class Kinship(IntEnum):
+class Relation(IntEnum):
     """How a request relates to an earlier one, weakest first."""
 
     NONE = 0
@@ -60,7 +60,7 @@ class History(msgspec.Struct, frozen=True):
 
 
 class Match(msgspec.Struct, frozen=True):
-    kinship: Kinship = Kinship.NONE
+    relation: Relation = Relation.NONE
     earlier: Conversation | None = None
     kept: int = 0  # The history blocks with which both requests start.
 
@@ -79,7 +79,7 @@ def find_conversations(records: TenantRecords[Conversation], history: History) -
         records, probes, lambda each: (each.system_id == history.system_id, each.seen_at)
     )
     matches = [_relate(earlier, history) for earlier in candidates]
-    return sorted(matches, key=lambda match: (match.kinship, match.kept), reverse=True)
+    return sorted(matches, key=lambda match: (match.relation, match.kept), reverse=True)
 
 
 def prompt_identity(prompt: Prompt) -> int:
@@ -100,17 +100,19 @@ def habits_anchors(identity: int, lines: Sequence[Line]) -> tuple[int, ...]:
 
 
 def find_habits(
-    records: TenantRecords[Habits], identity: int, lines: Callable[[], Sequence[Line]]
-) -> Habits | None:
+    records: TenantRecords[PromptHistory], identity: int, lines: Callable[[], Sequence[Line]]
+) -> PromptHistory | None:
     """The same system text, or one that has most of its lines in common with this one."""
     for key in records.find(identity):
-        if habits := records.get(key):
-            return habits
+        if prompt_history := records.get(key):
+            return prompt_history
     size = sum(len(line.text) for line in lines())
-    for habits in _candidates(records, [line.id for line in lines()], lambda each: each.uses.updated_at):
-        known = set(unpack(habits.system.kept_lines))
+    for prompt_history in _candidates(
+        records, [line.id for line in lines()], lambda each: each.uses.updated_at
+    ):
+        known = set(unpack(prompt_history.system.kept_lines))
         if 2 * sum(len(line.text) for line in lines() if line.id in known) >= size:
-            return habits
+            return prompt_history
     return None
 
 
@@ -130,13 +132,13 @@ def _relate(earlier: Conversation, now: History) -> Match:
     kept = common_start(before, now.ids)
     if earlier.client_id == now.client_id:
         if kept == len(before) == len(now.ids):
-            return Match(Kinship.REPEAT, earlier, kept)
+            return Match(Relation.REPEAT, earlier, kept)
         if _is_next_turn(earlier, before, now, kept):
-            return Match(Kinship.NEXT_TURN, earlier, kept)
+            return Match(Relation.NEXT_TURN, earlier, kept)
         # Strangers share a character card or examples, so an edit must share the whole first request.
         if kept >= earlier.first_length or (kept and now.client_id) or kept >= max(20, len(before) // 2):
-            return Match(Kinship.EDIT, earlier, kept)
-    return Match(Kinship.SIBLING, earlier, kept) if kept else Match()
+            return Match(Relation.EDIT, earlier, kept)
+    return Match(Relation.SIBLING, earlier, kept) if kept else Match()
 
 
 def _is_next_turn(earlier: Conversation, before: "array[int]", now: History, kept: int) -> bool:

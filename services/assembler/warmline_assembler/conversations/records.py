@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmline.prompt.blocks import Block, digests_of
 from warmline.v1.common_pb2 import Ttl
-from warmline_assembler.learning.rhythm import Rhythm
+from warmline_assembler.learning.gaps import GapCounts
 
 Ids = bytes  # Packed 64-bit hashes.
 Times = tuple[tuple[int, float], ...]  # By prefix.
@@ -45,7 +45,7 @@ class SystemMemory(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     moved_changed_on: int = 0
 
 
-class Churn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Changes(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What recent turns did to the request before them, newest last."""
 
     depths: tuple[int, ...] = ()  # How many blocks at the end were not sent again in place.
@@ -55,21 +55,21 @@ class Churn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     head_kept: int = 0  # The blocks ahead of that.
 
 
-class Habits(msgspec.Struct, omit_defaults=True, gc=False):
+class PromptHistory(msgspec.Struct, omit_defaults=True, gc=False):
     """What is known of all conversations under one system prompt, or of a whole tenant."""
 
     key: str
     anchors: tuple[int, ...] = ()
     system: SystemMemory = SystemMemory()
-    churn: Churn = Churn()
-    after_opening: Rhythm = Rhythm()
-    after_reply: Rhythm = Rhythm()
-    after_tool_call: Rhythm = Rhythm()
+    changes: Changes = msgspec.field(default=Changes(), name="churn")
+    after_opening: GapCounts = GapCounts()
+    after_reply: GapCounts = GapCounts()
+    after_tool_call: GapCounts = GapCounts()
     # Between any two requests with one shared prefix. For a tenant: between a new prompt's first two.
-    uses: Rhythm = Rhythm()
+    uses: GapCounts = GapCounts()
     used_at: Times = ()
     # Between those of them that find no warm history.
-    needs: Rhythm = Rhythm()
+    needs: GapCounts = GapCounts()
     needed_at: Times = ()
     unrepeated_since: float = 0.0  # Set until the prompt is seen a second time.
     entries: tuple[Entry, ...] = ()
@@ -82,7 +82,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     key: str
     session: str
     client_id: int = 0
-    habits: str = ""
+    prompt_key: str = msgspec.field(default="", name="habits")
     turns: int = 0
     seen_at: float = 0.0
     opening_weight: float = 1.0
@@ -103,9 +103,9 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     tokens: int = 0
 
     system: SystemMemory = SystemMemory()
-    churn: Churn = Churn()
-    after_reply: Rhythm = Rhythm()
-    after_tool_call: Rhythm = Rhythm()
+    changes: Changes = msgspec.field(default=Changes(), name="churn")
+    after_reply: GapCounts = GapCounts()
+    after_tool_call: GapCounts = GapCounts()
     calls_tool: bool = False
     in_tool_round: bool = False
     entries: tuple[Entry, ...] = ()

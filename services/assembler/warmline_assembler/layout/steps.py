@@ -89,32 +89,36 @@ def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
     before, now = memory.conversation.tool_order, (id_of_all(order), sum(order) % 2**64)
     memory.conversation.tool_order = now
     if before and before[0] != now[0] and before[1] == now[1]:  # The same tools, in another order.
-        memory.habits.shuffles_tools = True
-    if memory.habits.shuffles_tools or not turn.prompt.marks_itself:
+        memory.prompt_history.shuffles_tools = True
+    if memory.prompt_history.shuffles_tools or not turn.prompt.marks_itself:
         layout.prompt = head.with_sorted_tools(turn.prompt)
         if layout.prompt is not turn.prompt:
             layout.edits.append(EDIT_SORTED_TOOLS)
 
 
 def _move_changing_lines(layout: Layout, turn: Turn, past: Past, memory: Memory, is_warm: bool) -> None:
-    conversation, habits, before = memory.conversation, memory.habits, memory.conversation.system
+    conversation, prompt_history, before = (
+        memory.conversation,
+        memory.prompt_history,
+        memory.conversation.system,
+    )
     if past.earlier is None:
         before = replace(before, suspect_places=(), kept_changed_on=0, moved_changed_on=0)
     elif not (is_warm or turn.signatures) and volatility.has_gone_still(before, conversation.turns):
-        before = habits.system = SystemMemory()
+        before = prompt_history.system = SystemMemory()
     whole = past.history.system_id
     conversation.system = before
     if (whole == before.whole and not before.volatile_places) or _notes_would_pile_up(turn, past):
         return
     if len(turn.lines) > volatility.MOST_LINES:
         return
-    known = habits.system.volatile_places
+    known = prompt_history.system.volatile_places
     moved, after = volatility.sift(
         turn.lines, before, conversation.turns, may_learn=past.is_next_turn, known=known
     )
     conversation.system = replace(after, whole=whole)
     if after.volatile_places or not known:
-        habits.system = conversation.system
+        prompt_history.system = conversation.system
     if after.volatile_places:
         staying, text = split(turn.lines, moved)
         layout.prompt = layout.prompt.with_(system=head.with_texts(turn.prompt.system, staying))

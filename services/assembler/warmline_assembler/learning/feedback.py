@@ -11,10 +11,10 @@ from warmline.v1.assembler_pb2 import ObserveRequest, WarmPrefix
 from warmline.v1.common_pb2 import TTL_5M
 from warmline_assembler.conversations.memory import Memory
 from warmline_assembler.conversations.records import Entry
-from warmline_assembler.learning import churn, timing
-from warmline_assembler.learning.rhythm import chance_by
+from warmline_assembler.learning import changes, timing
+from warmline_assembler.learning.gaps import chance_by
 from warmline_assembler.learning.verdicts import Expectation
-from warmline_assembler.markers.costs import Outlook, Tariff, ping_pays
+from warmline_assembler.markers.costs import CachePrices, Outlook, ping_pays
 
 _PLAUSIBLE_RATIOS = (0.4, 3.0)
 _CALIBRATING_TOKENS = 500
@@ -37,15 +37,15 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
-    conversation, habits, usage = memory.conversation, memory.habits, outcome.usage
+    conversation, prompt_history, usage = memory.conversation, memory.prompt_history, outcome.usage
     failed = not outcome.HasField("usage")
     if conversation.seen_at == receipt.at:
         conversation.failed, conversation.calls_tool = failed, outcome.calls_tool
     if outcome.served_by:
-        conversation.served_by = habits.served_by = outcome.served_by
+        conversation.served_by = prompt_history.served_by = outcome.served_by
     ratio = prompt_tokens(usage) / max(receipt.estimate, 1)
     if receipt.estimate >= _CALIBRATING_TOKENS and _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
-        habits.token_ratio = ratio
+        prompt_history.token_ratio = ratio
 
     is_untouched = (
         receipt.expectation.is_marked
@@ -63,21 +63,21 @@ def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
         )
 
 
-def warm_prefixes(memory: Memory, receipt: Receipt, tariff: Tariff, now: float) -> list[WarmPrefix]:
+def warm_prefixes(memory: Memory, receipt: Receipt, prices: CachePrices, now: float) -> list[WarmPrefix]:
     """The longest shared entry and the longest of the conversation's own, among those that this call used."""
     theirs = (entry for entry in memory.conversation.entries if entry.prefix in receipt.entries)
     used = [entry for entry in theirs if entry.used_at == receipt.at]
     longest = {
         entry.blocks <= receipt.shared_end: entry for entry in sorted(used, key=lambda entry: entry.blocks)
     }
-    return [_described(memory, entry, tariff, now, shared=shared) for shared, entry in longest.items()]
+    return [_described(memory, entry, prices, now, shared=shared) for shared, entry in longest.items()]
 
 
 def reviewed(
-    memory: Memory, prefix: WarmPrefix, tariff: Tariff, now: float, pinged_at: float
+    memory: Memory, prefix: WarmPrefix, prices: CachePrices, now: float, pinged_at: float
 ) -> WarmPrefix | None:
     """The prefix as it stands now, unless it has been used again or has expired."""
-    entries = memory.habits.entries if prefix.shared else memory.conversation.entries
+    entries = memory.prompt_history.entries if prefix.shared else memory.conversation.entries
     entry = next(
         (each for each in entries if (each.prefix, each.used_at) == (prefix.identity, prefix.used_at)), None
     )
@@ -86,21 +86,21 @@ def reviewed(
     if pinged_at:
         renewed = entry = replace(entry, used_at=pinged_at)
         _revise(memory, lambda each: renewed if each.prefix == renewed.prefix else each)
-    return _described(memory, entry, tariff, now, shared=prefix.shared) if entry.expires_at > now else None
+    return _described(memory, entry, prices, now, shared=prefix.shared) if entry.expires_at > now else None
 
 
-def _described(memory: Memory, entry: Entry, tariff: Tariff, now: float, *, shared: bool) -> WarmPrefix:
-    conversation, habits = memory.conversation, memory.habits
-    survival, burden = churn.head_survival(conversation.churn), 1.0
+def _described(memory: Memory, entry: Entry, prices: CachePrices, now: float, *, shared: bool) -> WarmPrefix:
+    conversation, prompt_history = memory.conversation, memory.prompt_history
+    survival, burden = changes.head_survival(conversation.changes), 1.0
     if shared:
         outlook, since = (
             timing.need_outlook(memory, now),
-            dict(habits.needed_at).get(entry.prefix, entry.written_at),
+            dict(prompt_history.needed_at).get(entry.prefix, entry.written_at),
         )
     else:
         outlook = timing.conversation_outlook(memory, now, calls_tool=conversation.calls_tool)
-        since, survival = conversation.seen_at, survival * churn.history_holds(conversation.churn)
-        if tariff.may_ping:
+        since, survival = conversation.seen_at, survival * changes.history_holds(conversation.changes)
+        if prices.may_ping:
             burden = entry.tokens / max(1, entry.tokens - _kept_warm_anyway(memory, entry))
     idle = entry.expires_at - since
     still_away = 1 - chance_by(outlook.next_gap, idle)
@@ -114,7 +114,7 @@ def _described(memory: Memory, entry: Entry, tariff: Tariff, now: float, *, shar
         used_at=entry.used_at,
         expires_at=entry.expires_at,
         worth_ping=ping_pays(
-            tariff, Outlook(outlook.next_gap, outlook.later_gaps, survival, burden), entry.ttl, idle
+            prices, Outlook(outlook.next_gap, outlook.later_gaps, survival, burden), entry.ttl, idle
         ),
         return_chance=1 - (1 - outlook.next_gap[-1]) / max(still_away, 1e-9),
     )
@@ -124,11 +124,13 @@ def _kept_warm_anyway(memory: Memory, entry: Entry) -> int:
     """The tokens of a shared prefix that outlives this entry, and so is not saved by pinging it."""
     own = {each.prefix for each in memory.conversation.entries if each.blocks < entry.blocks}
     outliving = (
-        each for each in memory.habits.entries if each.prefix in own and each.expires_at > entry.expires_at
+        each
+        for each in memory.prompt_history.entries
+        if each.prefix in own and each.expires_at > entry.expires_at
     )
     return max((each.tokens for each in outliving), default=0)
 
 
 def _revise(memory: Memory, revised: Callable[[Entry], Entry | None]) -> None:
-    for record in (memory.conversation, memory.habits):
+    for record in (memory.conversation, memory.prompt_history):
         record.entries = tuple(filter(None, map(revised, record.entries)))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from warmline.prompt.blocks import Block, tokens_in
 from warmline_assembler.conversations.memory import Memory, Past
-from warmline_assembler.conversations.recognition import Kinship
-from warmline_assembler.conversations.records import Conversation, Habits, Times
-from warmline_assembler.learning import rhythm
-from warmline_assembler.learning.rhythm import Gaps, Rhythm, mixed
+from warmline_assembler.conversations.recognition import Relation
+from warmline_assembler.conversations.records import Conversation, PromptHistory, Times
+from warmline_assembler.learning import gaps
+from warmline_assembler.learning.gaps import GapCounts, Gaps, mixed
 from warmline_assembler.markers.costs import Outlook
 
 # How many observations the level above counts for.
@@ -24,65 +24,68 @@ _REMEMBERED_PREFIXES = 16
 
 
 def count_return(memory: Memory, past: Past, now: float, *, brings_tool_result: bool) -> None:
-    conversation, habits, tenant = memory.conversation, memory.habits, memory.tenant
+    conversation, prompt, tenant = memory.conversation, memory.prompt_history, memory.tenant
     if (earlier := past.match.earlier) is None:
         return
     gap, was_opening = now - earlier.seen_at, earlier.turns == 1
-    if past.match.kinship == Kinship.SIBLING:
+    if past.match.relation == Relation.SIBLING:
         if was_opening and 2 * past.match.kept >= earlier.first_length:
-            habits.after_opening = habits.after_opening.ended(gap, now, earlier.opening_weight)
+            prompt.after_opening = prompt.after_opening.ended(gap, now, earlier.opening_weight)
         return
-    close = Rhythm.withdrawn if brings_tool_result else Rhythm.ended
+    close = GapCounts.withdrawn if brings_tool_result else GapCounts.ended
     if was_opening:
-        habits.after_opening = close(habits.after_opening, gap, now, earlier.opening_weight)
+        prompt.after_opening = close(prompt.after_opening, gap, now, earlier.opening_weight)
     else:
-        habits.after_reply = close(habits.after_reply, gap, now)
+        prompt.after_reply = close(prompt.after_reply, gap, now)
         tenant.after_reply = close(tenant.after_reply, gap, now)
     if brings_tool_result:
         conversation.after_tool_call = conversation.after_tool_call.observed(gap, now)
-        habits.after_tool_call = habits.after_tool_call.observed(gap, now)
+        prompt.after_tool_call = prompt.after_tool_call.observed(gap, now)
     else:
         conversation.after_reply = conversation.after_reply.observed(gap, now)
 
 
 def count_wait(memory: Memory, now: float, history: Sequence[Block]) -> None:
-    conversation, habits, tenant = memory.conversation, memory.habits, memory.tenant
+    conversation, prompt, tenant = memory.conversation, memory.prompt_history, memory.tenant
     if conversation.turns == 1:
         # Openings differ widely in size, and the large ones decide the bill.
         conversation.opening_weight = min(4.0, max(0.5, tokens_in(history) / _TYPICAL_OPENING_TOKENS))
-        habits.after_opening = habits.after_opening.began(now, conversation.opening_weight)
+        prompt.after_opening = prompt.after_opening.began(now, conversation.opening_weight)
     else:
-        habits.after_reply, tenant.after_reply = habits.after_reply.began(now), tenant.after_reply.began(now)
+        prompt.after_reply, tenant.after_reply = (
+            prompt.after_reply.began(now),
+            tenant.after_reply.began(now),
+        )
 
 
 def count_shared_use(memory: Memory, prefix: int, now: float, *, is_needed: bool) -> None:
     """`is_needed`: nothing longer than the shared prefix is warm."""
-    habits, tenant = memory.habits, memory.tenant
-    if habits.unrepeated_since:
-        tenant.uses, habits.unrepeated_since = tenant.uses.ended(now - habits.unrepeated_since, now), 0.0
-    elif not habits.used_at:
-        tenant.uses, habits.unrepeated_since = tenant.uses.began(now), now
-    habits.uses, habits.used_at = _recurred(habits.uses, habits.used_at, prefix, now)
+    prompt, tenant = memory.prompt_history, memory.tenant
+    if prompt.unrepeated_since:
+        tenant.uses, prompt.unrepeated_since = tenant.uses.ended(now - prompt.unrepeated_since, now), 0.0
+    elif not prompt.used_at:
+        tenant.uses, prompt.unrepeated_since = tenant.uses.began(now), now
+    prompt.uses, prompt.used_at = _recurred(prompt.uses, prompt.used_at, prefix, now)
     if is_needed:
-        habits.needs, habits.needed_at = _recurred(habits.needs, habits.needed_at, prefix, now)
+        prompt.needs, prompt.needed_at = _recurred(prompt.needs, prompt.needed_at, prefix, now)
 
 
 def conversation_outlook(memory: Memory, now: float, *, calls_tool: bool | None = None) -> Outlook:
     """`calls_tool` is what the reply did, once that is known."""
-    conversation, habits = memory.conversation, memory.habits
+    conversation, prompt = memory.conversation, memory.prompt_history
     after_opening = _after_opening(memory, now)
     # Where few openings are followed up, the users are programs, which come back at once or never.
-    lingering = min(1.0, after_opening[-1] / rhythm.AFTER_OPENING[-1])
-    after_reply = memory.tenant.after_reply.gaps(rhythm.AFTER_REPLY, _BELIEF_WEIGHT, now)
+    lingering = min(1.0, after_opening[-1] / gaps.AFTER_OPENING[-1])
+    after_reply = memory.tenant.after_reply.gaps(gaps.AFTER_REPLY, _BELIEF_WEIGHT, now)
     after_reply = mixed([after_reply[0]] * len(after_reply), after_reply, lingering)
-    after_reply = habits.after_reply.gaps(after_reply, _BELIEF_WEIGHT, now)
+    after_reply = prompt.after_reply.gaps(after_reply, _BELIEF_WEIGHT, now)
     after_reply = conversation.after_reply.gaps(after_reply, _BELIEF_WEIGHT, now)
     next_reply = after_opening if conversation.turns == 1 else after_reply
 
-    after_tool_call = habits.after_tool_call.gaps(rhythm.AFTER_TOOL_CALL, _TOOL_BELIEF_WEIGHT, now)
+    after_tool_call = prompt.after_tool_call.gaps(gaps.AFTER_TOOL_CALL, _TOOL_BELIEF_WEIGHT, now)
     after_tool_call = conversation.after_tool_call.pace(after_tool_call, _BELIEF_WEIGHT)
     tool_share = _tool_share(
-        conversation, _tool_share(habits, _TOOL_CALLS_IN_A_ROUND * conversation.in_tool_round)
+        conversation, _tool_share(prompt, _TOOL_CALLS_IN_A_ROUND * conversation.in_tool_round)
     )
     next_gap = mixed(next_reply, after_tool_call, tool_share if calls_tool is None else calls_tool)
     return Outlook(next_gap, mixed(after_reply, after_tool_call, tool_share))
@@ -90,41 +93,41 @@ def conversation_outlook(memory: Memory, now: float, *, calls_tool: bool | None 
 
 def use_outlook(memory: Memory, now: float) -> Outlook:
     """For writing a shared prefix, which every request that starts with it gains from."""
-    later = memory.habits.uses.gaps(rhythm.SHARED_PREFIX, _BELIEF_WEIGHT, now)
+    later = memory.prompt_history.uses.gaps(gaps.SHARED_PREFIX, _BELIEF_WEIGHT, now)
     return Outlook(_tempered(later, memory, now), later)
 
 
 def need_outlook(memory: Memory, now: float) -> Outlook:
     """For pinging one, which only a request without a warm history gains from."""
-    later = memory.habits.needs.gaps(rhythm.SHARED_PREFIX, _BELIEF_WEIGHT, now)
+    later = memory.prompt_history.needs.gaps(gaps.SHARED_PREFIX, _BELIEF_WEIGHT, now)
     return Outlook(_tempered(later, memory, now), later)
 
 
 def _after_opening(memory: Memory, now: float) -> Gaps:
-    openings = memory.habits.after_opening
+    openings = memory.prompt_history.after_opening
     if memory.conversation.turns == 1 and memory.conversation.is_side_request:
-        return openings.gaps(rhythm.AFTER_SIDE_REQUEST, _BELIEF_WEIGHT, now)
+        return openings.gaps(gaps.AFTER_SIDE_REQUEST, _BELIEF_WEIGHT, now)
     if memory.conversation.turns == 1 and memory.conversation.last_reply >= 0:  # It began before we saw it.
-        return openings.gaps(_tempered(rhythm.AFTER_REPLY, memory, now), _BELIEF_WEIGHT, now)
-    return openings.gaps(_tempered(rhythm.AFTER_OPENING, memory, now), _BELIEF_WEIGHT, now, _OPENINGS_AT_ONCE)
+        return openings.gaps(_tempered(gaps.AFTER_REPLY, memory, now), _BELIEF_WEIGHT, now)
+    return openings.gaps(_tempered(gaps.AFTER_OPENING, memory, now), _BELIEF_WEIGHT, now, _OPENINGS_AT_ONCE)
 
 
-def _recurred(gaps: Rhythm, times: Times, prefix: int, now: float) -> tuple[Rhythm, Times]:
+def _recurred(counts: GapCounts, times: Times, prefix: int, now: float) -> tuple[GapCounts, Times]:
     last_seen = dict(times)
     if prefix in last_seen:
-        gaps = gaps.ended(now - last_seen.pop(prefix), now)
-    return gaps.began(now), (*last_seen.items(), (prefix, now))[-_REMEMBERED_PREFIXES:]
+        counts = counts.ended(now - last_seen.pop(prefix), now)
+    return counts.began(now), (*last_seen.items(), (prefix, now))[-_REMEMBERED_PREFIXES:]
 
 
 def _tempered(belief: Gaps, memory: Memory, now: float) -> Gaps:
     """A prompt's first request is judged by how often this tenant's new prompts have come again."""
-    if not memory.habits.unrepeated_since:
+    if not memory.prompt_history.unrepeated_since:
         return belief
     return list(map(min, belief, memory.tenant.uses.gaps(belief, _BELIEF_WEIGHT, now)))
 
 
-def _tool_share(record: Conversation | Habits, belief: float) -> float:
+def _tool_share(record: Conversation | PromptHistory, belief: float) -> float:
     calls, replies = record.after_tool_call.waits, record.after_reply.waits
-    if isinstance(record, Habits):
+    if isinstance(record, PromptHistory):
         replies += sum(record.after_opening.returns)
     return (calls + belief * _BELIEF_WEIGHT) / (calls + replies + _BELIEF_WEIGHT)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from warmline.v1.common_pb2 import Ttl
-from warmline_assembler.learning.rhythm import EDGES, Gaps, chance_by
+from warmline_assembler.learning.gaps import EDGES, Gaps, chance_by
 
 _MOST_CERTAIN = 0.99  # Every conversation ends.
 
@@ -28,7 +28,7 @@ class Offer(msgspec.Struct, frozen=True):
     lifetime: int
 
 
-class Tariff(msgspec.Struct, frozen=True):
+class CachePrices(msgspec.Struct, frozen=True):
     read: float
     offers: Mapping[Ttl.ValueType, Offer]  # Longest first.
     may_ping: bool
@@ -43,58 +43,58 @@ class Outlook(msgspec.Struct, frozen=True):
     ping_burden: float = 1.0  # A ping reads the whole prefix: this many tokens for each that it keeps.
 
 
-def write_gains(tariff: Tariff, outlook: Outlook) -> Gains:
+def write_gains(prices: CachePrices, outlook: Outlook) -> Gains:
     """What a write at each lifetime is expected to save over sending the token plain."""
-    worth = _worth_of_warmth(tariff, outlook)
+    worth = _worth_of_warmth(prices, outlook)
     return {
         ttl: max(
-            chance * worth[ttl] - pings for chance, pings in _holds(tariff, outlook, outlook.next_gap, offer)
+            chance * worth[ttl] - pings for chance, pings in _holds(prices, outlook, outlook.next_gap, offer)
         )
         - (offer.price - 1 + _MARGIN)
-        for ttl, offer in tariff.offers.items()
+        for ttl, offer in prices.offers.items()
     }
 
 
-def ping_pays(tariff: Tariff, outlook: Outlook, ttl: Ttl.ValueType, idle: float) -> bool:
+def ping_pays(prices: CachePrices, outlook: Outlook, ttl: Ttl.ValueType, idle: float) -> bool:
     """Whether to renew an entry that would expire `idle` seconds after its last real use."""
-    if not tariff.may_ping or ttl not in tariff.offers:
+    if not prices.may_ping or ttl not in prices.offers:
         return False
     worth, already = (
-        _worth_of_warmth(tariff, outlook)[ttl],
+        _worth_of_warmth(prices, outlook)[ttl],
         outlook.survival * chance_by(outlook.next_gap, idle),
     )
-    holds = _holds(tariff, outlook, outlook.next_gap, tariff.offers[ttl], idle)
+    holds = _holds(prices, outlook, outlook.next_gap, prices.offers[ttl], idle)
     return any((chance - already) * worth > pings > 0 for chance, pings in holds)
 
 
-def _worth_of_warmth(tariff: Tariff, outlook: Outlook) -> Gains:
+def _worth_of_warmth(prices: CachePrices, outlook: Outlook) -> Gains:
     """What finding the token warm saves, that time and in the run of hits that follows."""
-    read = tariff.read
+    read = prices.read
     holds = {
-        ttl: list(_holds(tariff, outlook, outlook.later_gaps, offer)) for ttl, offer in tariff.offers.items()
+        ttl: list(_holds(prices, outlook, outlook.later_gaps, offer)) for ttl, offer in prices.offers.items()
     }
     cold = 1.0
-    for ttl, offer in tariff.offers.items():
+    for ttl, offer in prices.offers.items():
         for chance, pings in holds[ttl]:
             cold = min(cold, offer.price * (1 - chance) + read * chance + pings)
     return {ttl: max((cold - read - pings) / (1 - chance) for chance, pings in holds[ttl]) for ttl in holds}
 
 
 def _holds(
-    tariff: Tariff, outlook: Outlook, gaps: Gaps, offer: Offer, start: float = 0
+    prices: CachePrices, outlook: Outlook, gaps: Gaps, offer: Offer, start: float = 0
 ) -> Iterator[tuple[float, float]]:
     """For each time at which we could give up: the chance of a hit by then, and what pings will have cost."""
     start = start or offer.lifetime
     survival = outlook.survival * _MOST_CERTAIN
     returned, spent = chance_by(gaps, start), 0.0
     yield returned * survival, spent
-    if not tariff.may_ping:
+    if not prices.may_ping:
         return
     for edge, returned_by_edge in zip(EDGES, gaps, strict=True):
         if edge >= start + offer.lifetime * 0.9:
             pings = (edge - start) / offer.lifetime
             still_away = 1 - returned - (returned_by_edge - returned) * (pings - 1) / (2 * pings)
-            spent += pings * still_away * tariff.read * outlook.ping_burden
+            spent += pings * still_away * prices.read * outlook.ping_burden
             if spent > offer.price:
                 return
             start, returned = edge, returned_by_edge

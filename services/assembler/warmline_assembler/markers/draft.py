@@ -5,7 +5,7 @@ import msgspec
 from warmline.prompt.notes import note_position
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.layout.steps import Layout
-from warmline_assembler.learning import churn
+from warmline_assembler.learning import changes
 from warmline_assembler.markers.entries import Prefixes
 from warmline_assembler.turn import Turn
 
@@ -36,7 +36,7 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
-    prompt, habit = layout.prompt, memory.conversation.churn
+    prompt, seen = layout.prompt, memory.conversation.changes
     shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
     bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
     end = len(prompt.history)
@@ -46,10 +46,10 @@ def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmark
         while end and last is not None and prompt.history[end - 1].message > last:
             end -= 1
 
-    holds = churn.head_survival(habit)
-    survival = {min(head, habit.head_kept): 1.0} if holds < 1 else {}
+    holds = changes.head_survival(seen)
+    survival = {min(head, seen.head_kept): 1.0} if holds < 1 else {}
     survival.setdefault(shared, holds)
-    for position, chance in churn.history_survival(habit, len(prompt.history)).items():
+    for position, chance in changes.history_survival(seen, len(prompt.history)).items():
         survival.setdefault(head + min(position, end), holds * chance)
     lasting = max((position for position, chance in survival.items() if chance >= LIKELY), default=0)
     return Landmarks(bp1, shared, head, survival, lasting)

@@ -12,7 +12,7 @@ import msgspec
 
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Ttl
 from warmline_assembler.conversations.records import Entry
-from warmline_assembler.markers.costs import Gains, Tariff
+from warmline_assembler.markers.costs import CachePrices, Gains
 from warmline_assembler.markers.entries import Prefixes
 
 Wish = tuple[int, Ttl.ValueType]
@@ -33,27 +33,29 @@ def wishes(
     stretches: Sequence[Stretch],
     spares: Sequence[int],
     prefixes: Prefixes,
-    tariff: Tariff,
+    prices: CachePrices,
     *,
     shared_end: int,
     lookback: int,
 ) -> list[Wish]:
     """Markers, most needed first. `spares` are positions worth an entry where that costs nothing."""
     hit = prefixes.warm.get(prefixes.warm_end)
-    best = _best(stretches, hit, prefixes, tariff)
-    if hit and hit.ttl == TTL_5M and TTL_1H in tariff.offers:
+    best = _best(stretches, hit, prefixes, prices)
+    if hit and hit.ttl == TTL_5M and TTL_1H in prices.offers:
         # A five-minute hit caps all that is written on top of it. Markers out of its reach start afresh.
         beyond = [stretch for stretch in stretches if stretch.end > hit.blocks + lookback]
-        afresh = _best(beyond, None, prefixes, tariff)
+        afresh = _best(beyond, None, prefixes, prices)
         if afresh.saving > best.saving and hit.blocks <= shared_end:
             return list(_ranked(afresh, ()))
     return list(_ranked(best, spares))
 
 
-def _best(stretches: Sequence[Stretch], hit: Entry | None, prefixes: Prefixes, tariff: Tariff) -> _Choice:
+def _best(
+    stretches: Sequence[Stretch], hit: Entry | None, prefixes: Prefixes, prices: CachePrices
+) -> _Choice:
     start = hit.blocks if hit else 0
     ahead = [stretch for stretch in stretches if stretch.end > start]
-    offered = [ttl for ttl in tariff.offers if hit is None or ttl <= hit.ttl]
+    offered = [ttl for ttl in prices.offers if hit is None or ttl <= hit.ttl]
     ends = [prefixes.tokens(position) for position in (start, *(stretch.end for stretch in ahead))]
 
     def saving(ttls: Sequence[Ttl.ValueType]) -> float:
@@ -61,7 +63,7 @@ def _best(stretches: Sequence[Stretch], hit: Entry | None, prefixes: Prefixes, t
 
     ttls = max(combinations_with_replacement([*offered, TTL_NONE], len(ahead)), key=saving)
     writes = [(stretch.end, ttl) for stretch, ttl in zip(ahead, ttls, strict=True) if ttl != TTL_NONE]
-    return _Choice(saving(ttls) + ends[0] * (1 - tariff.read), hit, writes)
+    return _Choice(saving(ttls) + ends[0] * (1 - prices.read), hit, writes)
 
 
 def _ranked(choice: _Choice, spares: Sequence[int]) -> Iterator[Wish]:

@@ -17,7 +17,7 @@ from warmline.v1.common_pb2 import (
     Route,
     Ttl,
 )
-from warmline_assembler.markers.costs import Offer, Tariff
+from warmline_assembler.markers.costs import CachePrices, Offer
 
 MarkerField = Literal["cache_control", "prompt_cache_breakpoint", ""]
 
@@ -63,13 +63,13 @@ def _rules(
 
 
 @lru_cache(maxsize=1024)
-def tariff_for(rules: Rules, rates: Rates, longest: Ttl.ValueType, keep_warm: bool) -> Tariff:
-    prices = {TTL_1H: rates.write_1h, TTL_5M: rates.write_5m}
+def prices_for(rules: Rules, rates: Rates, longest: Ttl.ValueType, keep_warm: bool) -> CachePrices:
+    writes = {TTL_1H: rates.write_1h, TTL_5M: rates.write_5m}
     if rules.lifetime(TTL_1H) == rules.lifetime(TTL_5M):
-        del prices[TTL_1H]
+        del writes[TTL_1H]
     offers = {
         ttl: Offer(price / rates.input, rules.lifetime(ttl))
-        for ttl, price in prices.items()
+        for ttl, price in writes.items()
         if ttl <= longest
     }
-    return Tariff(rates.read / rates.input, offers, may_ping=keep_warm and bool(rules.marker_field))
+    return CachePrices(rates.read / rates.input, offers, may_ping=keep_warm and bool(rules.marker_field))

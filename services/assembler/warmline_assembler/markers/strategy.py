@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from warmline.prompt.blocks import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
 from warmline_assembler.conversations.memory import Memory
-from warmline_assembler.conversations.recognition import Kinship
+from warmline_assembler.conversations.recognition import Relation
 from warmline_assembler.learning import timing
-from warmline_assembler.markers.costs import Gains, Tariff, write_gains
+from warmline_assembler.markers.costs import CachePrices, Gains, write_gains
 from warmline_assembler.markers.draft import LIKELY, Draft, Landmarks
 from warmline_assembler.markers.placement import Stretch, Wish, wishes
 from warmline_assembler.markers.slots import Markers, admitted, markable_by, own_markers
@@ -25,17 +25,17 @@ def added_markers(draft: Draft) -> Markers:
     if not draft.reaches_minimum:
         return {}
     own, slots = own_markers(prompt)
-    if not turn.rules.marker_field or not turn.tariff.offers or _manages_well(prompt, own, marks):
+    if not turn.rules.marker_field or not turn.prices.offers or _manages_well(prompt, own, marks):
         return {}
-    tariff = _without_unpinned_hour(turn, draft.memory)
-    longest = max(tariff.offers)
+    prices = _without_unpinned_hour(turn, draft.memory)
+    longest = max(prices.offers)
     if turn.classic:
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
     else:
-        stretches = _stretches(draft, tariff)
+        stretches = _stretches(draft, prices)
         spares = _spares(prompt, marks, turn.rules.profile.min_tokens, first_new=prefixes.warm_end)
         wanted = wishes(
-            stretches, spares, prefixes, tariff, shared_end=marks.shared, lookback=turn.rules.lookback
+            stretches, spares, prefixes, prices, shared_end=marks.shared, lookback=turn.rules.lookback
         )
     placed = ((markable_by(prompt, position, turn.rules), min(ttl, longest)) for position, ttl in wanted)
     large_enough = (wish for wish in placed if prefixes.tokens(wish[0]) >= turn.rules.profile.min_tokens)
@@ -51,12 +51,12 @@ def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
     return unmarked_messages <= _CLIENT_SLACK_MESSAGES
 
 
-def _without_unpinned_hour(turn: Turn, memory: Memory) -> Tariff:
+def _without_unpinned_hour(turn: Turn, memory: Memory) -> CachePrices:
     served_by = memory.conversation.served_by
     if turn.rules.mode != MODE_OR_BLOCKS or can_prefer_provider(turn.prompt.fields, served_by):
-        return turn.tariff
-    offers = {ttl: offer for ttl, offer in turn.tariff.offers.items() if ttl != TTL_1H}
-    return replace(turn.tariff, offers=offers)
+        return turn.prices
+    offers = {ttl: offer for ttl, offer in turn.prices.offers.items() if ttl != TTL_1H}
+    return replace(turn.prices, offers=offers)
 
 
 def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> list[Wish]:
@@ -69,10 +69,10 @@ def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> lis
     return [(position, ttl) for position in (*rolling, marks.bp1, marks.shared, marks.head)]
 
 
-def _stretches(draft: Draft, tariff: Tariff) -> list[Stretch]:
+def _stretches(draft: Draft, prices: CachePrices) -> list[Stretch]:
     rules, prefixes, marks, match = draft.turn.rules, draft.prefixes, draft.marks, draft.past.match
     shared_end, survival = marks.shared, dict(marks.survival)
-    if match.kinship == Kinship.SIBLING and marks.head + match.kept < marks.lasting:
+    if match.relation == Relation.SIBLING and marks.head + match.kept < marks.lasting:
         shared_end = marks.head + match.kept
         survival.setdefault(shared_end, survival[marks.shared])
 
@@ -81,16 +81,16 @@ def _stretches(draft: Draft, tariff: Tariff) -> list[Stretch]:
         end = markable_by(draft.layout.prompt, position, rules)
         if prefixes.tokens(end) < rules.profile.min_tokens or end <= prefixes.warm_end:
             break
-        stretches[end] = Stretch(end, _gains(draft, tariff, chance, is_shared=position <= shared_end))
+        stretches[end] = Stretch(end, _gains(draft, prices, chance, is_shared=position <= shared_end))
     return list(reversed(stretches.values()))
 
 
-def _gains(draft: Draft, tariff: Tariff, survival: float, *, is_shared: bool) -> Gains:
+def _gains(draft: Draft, prices: CachePrices, survival: float, *, is_shared: bool) -> Gains:
     turn = draft.turn
     if turn.fixed_ttl:
-        return {ttl: survival - LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in tariff.offers}
+        return {ttl: survival - LIKELY if ttl <= turn.fixed_ttl else -math.inf for ttl in prices.offers}
     outlook = (timing.use_outlook if is_shared else timing.conversation_outlook)(draft.memory, turn.now)
-    gains = write_gains(tariff, replace(outlook, survival=survival))
+    gains = write_gains(prices, replace(outlook, survival=survival))
     if is_shared:
         _favour_the_hour(gains, if_above=0)
     elif draft.prefixes.warm_end <= draft.marks.head or not turn.in_tool_round:

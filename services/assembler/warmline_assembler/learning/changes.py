@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from warmline_assembler.conversations.records import Churn
+from warmline_assembler.conversations.records import Changes
 
 T = TypeVar("T")
 
@@ -15,35 +15,35 @@ _FADE = 0.75
 _DEEPEST_NOTE = 40
 
 
-def with_history_change(churn: Churn, before: "array[int]", now: "array[int]", kept: int) -> Churn:
+def with_history_change(changes: Changes, before: "array[int]", now: "array[int]", kept: int) -> Changes:
     """Count a turn that started with only `kept` blocks of the history before it."""
     lost = len(before) - kept
     if lost > min(kept, _DEEPEST_NOTE) and not _has_moved_on(before, now, kept):
-        return replace(churn, slides=_then(churn.slides, True), slides_after=kept)
-    return replace(churn, slides=_then(churn.slides, False), depths=_then(churn.depths, lost))
+        return replace(changes, slides=_then(changes.slides, True), slides_after=kept)
+    return replace(changes, slides=_then(changes.slides, False), depths=_then(changes.depths, lost))
 
 
-def with_head_change(churn: Churn, kept: int | None) -> Churn:
+def with_head_change(changes: Changes, kept: int | None) -> Changes:
     """Count a turn whose tools, system and settings matched up to block `kept`; `None` if all did."""
-    changes = _then(churn.head_changes, kept is not None)
-    return replace(churn, head_changes=changes, head_kept=churn.head_kept if kept is None else kept)
+    recent = _then(changes.head_changes, kept is not None)
+    return replace(changes, head_changes=recent, head_kept=changes.head_kept if kept is None else kept)
 
 
-def head_survival(churn: Churn) -> float:
-    return 1 - _rate(churn.head_changes)
+def head_survival(changes: Changes) -> float:
+    return 1 - _rate(changes.head_changes)
 
 
-def history_holds(churn: Churn) -> float:
+def history_holds(changes: Changes) -> float:
     # One deep cut is an edit or the client's own compaction. Only a second makes it a habit.
-    return 1 - _rate(churn.slides) if sum(churn.slides) > 1 else 1.0
+    return 1 - _rate(changes.slides) if sum(changes.slides) > 1 else 1.0
 
 
-def history_survival(churn: Churn, length: int) -> dict[int, float]:
+def history_survival(changes: Changes, length: int) -> dict[int, float]:
     """Where next turn may cut a history of `length` blocks, and the chance that it gets that far."""
-    holds = history_holds(churn)
-    survival = {min(length, churn.slides_after): 1.0} if holds < 1 else {}
-    for depth in sorted({0, *churn.depths}, reverse=True):
-        deeper = _rate([each > depth for each in churn.depths], benefit_of_doubt=0.25)
+    holds = history_holds(changes)
+    survival = {min(length, changes.slides_after): 1.0} if holds < 1 else {}
+    for depth in sorted({0, *changes.depths}, reverse=True):
+        deeper = _rate([each > depth for each in changes.depths], benefit_of_doubt=0.25)
         survival.setdefault(max(0, length - depth), holds * (1 - deeper))
     return survival
 

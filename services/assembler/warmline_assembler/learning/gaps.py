@@ -23,30 +23,32 @@ _MEMORY = 300  # Beyond this many waits the old ones fade, so that a changed hab
 _YOUTH_SECONDS = 180
 
 
-class Rhythm(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class GapCounts(msgspec.Struct, frozen=True, array_like=True, gc=False):
     returns: tuple[float, ...] = (0.0,) * len(EDGES)
     waits: float = 0.0
     # A wait that has only just begun says nothing yet. This decaying count keeps such waits out.
     young: float = 0.0
     updated_at: float = 0.0
 
-    def began(self, now: float, weight: float = 1) -> "Rhythm":
+    def began(self, now: float, weight: float = 1) -> "GapCounts":
         returns, waits, young = self.returns, self.waits, self._young_at(now)
         if waits - young > _MEMORY:
             returns, waits = tuple(count / 2 for count in returns), (waits + young) / 2
-        return Rhythm(returns, waits + weight, young + weight, now)
+        return GapCounts(returns, waits + weight, young + weight, now)
 
-    def ended(self, gap: float, now: float, weight: float = 1) -> "Rhythm":
+    def ended(self, gap: float, now: float, weight: float = 1) -> "GapCounts":
         returns, bucket = self.returns, bisect_left(EDGES, gap)
         if bucket < len(EDGES):
             returns = (*returns[:bucket], returns[bucket] + weight, *returns[bucket + 1 :])
-        return Rhythm(returns, self.waits, self._young_without(gap, now, weight), now)
+        return GapCounts(returns, self.waits, self._young_without(gap, now, weight), now)
 
-    def withdrawn(self, gap: float, now: float, weight: float = 1) -> "Rhythm":
+    def withdrawn(self, gap: float, now: float, weight: float = 1) -> "GapCounts":
         """Take back a wait that turned out to be of another kind."""
-        return Rhythm(self.returns, max(0.0, self.waits - weight), self._young_without(gap, now, weight), now)
+        return GapCounts(
+            self.returns, max(0.0, self.waits - weight), self._young_without(gap, now, weight), now
+        )
 
-    def observed(self, gap: float, now: float) -> "Rhythm":
+    def observed(self, gap: float, now: float) -> "GapCounts":
         """Count a whole wait whose beginning was not counted."""
         return self.began(now - gap).ended(gap, now)
 
