@@ -6,8 +6,8 @@ READY := .venv/.synced
 STUBS ?= libs
 RELEASED ?= $(shell git describe --tags --abbrev=0 2>/dev/null || git rev-parse HEAD^)
 
-.PHONY: run demo test test-faults test-llama bench lint stubs
-.PHONY: check-stubs check-protos check-wheel check-chart check-image
+.PHONY: run demo test test-faults test-llama bench lint stubs settings
+.PHONY: check-stubs check-settings check-protos check-wheel check-chart check-image
 
 run: $(READY)
 	$(BIN)/warmline serve $(ARGS)
@@ -46,6 +46,12 @@ stubs: | $(READY)
 check-stubs: $(READY)
 	fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(MAKE) -s stubs STUBS=$$fresh && \
 		diff -r -x '__*' $$fresh/warmline/v1 libs/warmline/v1
+
+settings: $(READY)
+	page=$$($(BIN)/python tools/settings_reference.py) && printf '%s\n' "$$page" > docs/settings.md
+
+check-settings: $(READY)
+	$(BIN)/python tools/settings_reference.py | diff docs/settings.md - || { echo 'Run `make settings`.'; exit 1; }
 
 check-protos: $(READY)
 	$(BIN)/buf breaking --against '.git#ref=$(RELEASED)'

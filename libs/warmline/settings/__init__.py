@@ -1,4 +1,7 @@
-"""Settings come from flags, then `WARMLINE_*`, then `warmline.toml`."""
+"""Settings come from flags, then `WARMLINE_*`, then `warmline.toml`.
+
+The string under each setting is its entry in docs/settings.md, which `make settings` writes.
+"""
 
 import tomllib
 from pathlib import Path
@@ -36,27 +39,46 @@ class Settings(BaseSettings):
     )
 
     host: Annotated[str, AnyCase] = "127.0.0.1"
-    http_port: Port | None = None  # Unset: the service's usual port.
+    """The address to listen on. Off loopback, every call needs a key."""
+    http_port: Port | None = None
+    """Unset: 8787, or the service's own. 0 picks a free port."""
     grpc_port: Port | None = None
+    """Likewise, with 8788."""
     workers: PositiveInt = 1
-    require_keys: bool = False  # Always so off loopback.
-    allow_provider_keys: bool = False  # Where keys are required, a caller's own provider key counts as one.
+    """Processes that share the ports; Linux only. Each has its own held requests and `/metrics`."""
+    require_keys: bool = False
+    """Demands a gateway key on loopback too."""
+    allow_provider_keys: bool = False
+    """Where keys are required, a caller's own provider key counts as one."""
 
     data_dir: UserPath = platformdirs.user_data_path("warmline")
-    database_url: SecretStr | None = None  # Unset: SQLite in the data folder.
+    """Holds the database, the master key and the daily file. Unset: `warmline` in your user data folder."""
+    database_url: SecretStr | None = None
+    """A `postgresql://` address. Unset: SQLite in the data folder."""
     master_key: Annotated[SecretStr, Field(min_length=32)] | None = None
+    """32 characters or more. Unset: generated in the data folder, for `serve` on SQLite only."""
 
     upstreams: list[Upstream] = []
-    mode: ModeName | None = None  # For upstreams that state none.
+    """Where requests go. With none, a key's prefix picks Anthropic or OpenRouter."""
+    mode: ModeName | None = None
+    """For upstreams that state none. Unset: by host."""
 
     layout: Annotated[Literal["default", "classic"], AnyCase] = "default"
+    """Where markers and volatile text go."""
     ttl: Annotated[Literal["auto", "5m", "1h"], AnyCase] = "auto"
+    """The cache lifetime to buy. A fixed one marks whatever is likely to last."""
     rearrange: bool = True
+    """Sorts tools, and moves volatile system text."""
     compaction: bool = True
+    """Summarises long chats."""
     idle_compaction: bool = True
+    """Summarises an idle chat just before its cache expires."""
     keep_warm: bool = False
+    """Pings caches while that should pay. It spends money while you are away."""
     observe: bool = False
-    record: UserPath | None = None  # A trace to append requests to.
+    """Changes nothing, and estimates the saving."""
+    record: UserPath | None = None
+    """A trace to append whole requests to, unencrypted, for `warmline replay`."""
 
     router: RouterSettings = RouterSettings()
     summaries: SummarySettings = SummarySettings()
@@ -64,7 +86,8 @@ class Settings(BaseSettings):
     answers: AnswerSettings = AnswerSettings()
     stats: StatsSettings = StatsSettings()
     cluster: ClusterSettings = ClusterSettings()
-    prices: dict[str, PriceOverride] = {}  # By "model" or "upstream:model"; wildcards work.
+    prices: dict[str, PriceOverride] = {}
+    """By `model` or `upstream:model`, with wildcards."""
 
     @property
     def needs_keys(self) -> bool:

@@ -24,24 +24,38 @@ class TenantAnswers(Section):
     """Stored answers for requests that do not ask: those at temperature 0, and all on the named routes."""
 
     profile: Annotated[Profile, BeforeValidator(lambda name: str(name).strip().lower())] = "exact"
-    routes: tuple[str, ...] = ()  # Upstream or model names.
+    """Which requests match."""
+    routes: tuple[str, ...] = ()
+    """Upstream or model names."""
 
 
 class Lifetimes(Section):
     exact: PositiveFloat = 86_400
+    """For the `exact` profile."""
     faq: PositiveFloat = 7 * 86_400
+    """For `faq`."""
     code: PositiveFloat = 3600
+    """For `code`."""
 
 
 class AnswerSettings(Section):
-    tenants: dict[str, TenantAnswers] = Field(default={})  # By name; "*" stands for all others.
+    tenants: dict[str, TenantAnswers] = Field(default={})
+    """By tenant; `"*"` stands for all others."""
     ttl_seconds: Lifetimes = Lifetimes()
+    """How long an answer is kept. A hit does not extend it."""
 
     max_answer_bytes: PositiveInt = 1 << 20
+    """A larger reply is not stored."""
     max_tenant_bytes: PositiveInt = 512 << 20
+    """The oldest answers go first. Each replica can overshoot by 5%."""
     max_total_bytes: PositiveInt = 2 << 30
+    """Likewise, for all tenants."""
 
-    lease_seconds: PositiveFloat = 10  # How long a leader that died keeps others waiting.
-    wait_seconds: Annotated[float, Field(gt=0, le=540)] = 300  # Must end before Lookup's deadline.
+    lease_seconds: PositiveFloat = 10
+    """How long a leader that died keeps others waiting."""
+    wait_seconds: Annotated[float, Field(gt=0, le=540)] = 300
+    """The longest wait for a leader. At most 540, to end before `Lookup`'s deadline."""
 
-    embedding_model: str = "Xenova/all-MiniLM-L6-v2"  # A Hugging Face name, or a folder.
+    embedding_model: str = "Xenova/all-MiniLM-L6-v2"
+    """A Hugging Face name or a folder, with `tokenizer.json` and a mean-pooled `onnx/model.onnx`. The
+    thresholds suit the default."""

@@ -9,19 +9,30 @@ from warmline.settings.base import ExistingFile, Section
 
 class ClusterSettings(Section):
     assembler: str = "127.0.0.1:8792"
+    """Its address. A name with several addresses is balanced across them."""
     summarizer: str = "127.0.0.1:8793"
+    """Likewise."""
     stats: str = "127.0.0.1:8794"
+    """Likewise."""
     answers: str = "127.0.0.1:8795"
-    deadline_seconds: PositiveFloat = 2.0  # For a call to one of them, on a request's path.
+    """Likewise."""
+    deadline_seconds: PositiveFloat = 2.0
+    """For a call to a service on a request's path, plus a second for each 2 MB of body."""
 
-    tls_ca: ExistingFile | None = None  # The router trusts it; a service demands certificates signed by it.
+    tls_ca: ExistingFile | None = None
+    """The router trusts it; a service demands certificates signed by it."""
     tls_cert: ExistingFile | None = None
+    """This process's certificate."""
     tls_key: ExistingFile | None = None
+    """Its private key."""
 
-    traces_endpoint: HttpUrl | None = None  # An OpenTelemetry collector's OTLP/gRPC address.
+    traces_endpoint: HttpUrl | None = None
+    """An OpenTelemetry collector's OTLP/gRPC address."""
 
-    drain_seconds: NonNegativeFloat = 0.0  # After SIGTERM: unready but listening, until balancers notice.
-    grace_seconds: NonNegativeFloat = 600.0  # Then: how long open calls may take to finish.
+    drain_seconds: NonNegativeFloat = 0.0
+    """After SIGTERM, how long to listen while unready, so that balancers notice."""
+    grace_seconds: NonNegativeFloat = 600.0
+    """How long open calls then have to finish."""
 
     @property
     def uses_tls(self) -> bool:

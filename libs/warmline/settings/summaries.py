@@ -9,30 +9,50 @@ from warmline.settings.base import Section, UserPath
 
 class SummarySettings(Section):
     threshold_tokens: PositiveInt = 80_000
-    summary_tokens: PositiveInt = 2000  # This and the next: never more than an eighth of the threshold.
+    """The size at which a chat is summarised. At most three quarters of the model's window."""
+    summary_tokens: PositiveInt = 2000
+    """The length asked for. At most an eighth of the threshold."""
     recent_tokens: PositiveInt = 4000
-    document_tokens: PositiveInt = 5000  # A user's block of this size is a pasted document.
+    """The newest turns that stay. At most an eighth of the threshold."""
+    document_tokens: PositiveInt = 5000
+    """A user's text of this size is a pasted document. Attached files always are."""
     document_budget_tokens: NonNegativeInt = 40_000
-    model: str = ""  # Unset: the conversation's own, which reads its cache.
-    upstream: str = ""  # A configured upstream for `model`. Unset: the conversation's own.
+    """Documents that stay. At most half of the window that the threshold leaves."""
+    model: str = ""
+    """Another writer, which reads a transcript at its plain price. Unset: the chat's own."""
+    upstream: str = ""
+    """A configured upstream for `model`, whose key pays. Unset: the chat's own."""
     expiry_days: PositiveInt = 180
+    """Since a summary's last use."""
     most_per_tenant: PositiveInt = 10_000
+    """Stored versions. The longest unused goes first."""
 
 
 class DigestSettings(Section):
     model: str
-    upstream: str = ""  # Unset: the configured upstream that serves `model`.
+    """Paid for with a configured upstream's key."""
+    upstream: str = ""
+    """Unset: the one that serves `model`."""
     instruction: str = "Write a short briefing from these sources. Keep names, dates and numbers exact."
+    """What the model is asked for."""
     max_tokens: PositiveInt = 4000
+    """A digest that is cut off is not used."""
 
 
 class DailySettings(Section):
     schedule: str = "0 0 * * *"
+    """A cron line. A missed refresh runs at start-up."""
     time_zone: ZoneInfo = ZoneInfo("UTC")
+    """For the schedule and the date."""
     template: UserPath | None = None
+    """A Jinja file, given `date`, `weekday`, `digest` and `sources`, each with `name` and `text`. Unset: the
+    date, then the digest or the sources."""
     files: tuple[UserPath, ...] = ()
+    """Text of at most 1 MB each. Paths start from the working folder."""
     urls: tuple[HttpUrl, ...] = ()
+    """Text of at most 1 MB each."""
     digest: DigestSettings | None = None
+    """Has a model condense the sources."""
 
     @property
     def has_sources(self) -> bool:

@@ -11,21 +11,34 @@ ModeName = Annotated[Literal["anthropic-bp", "or-blocks", "oai-passthrough"], An
 
 
 class Upstream(Section):
-    """Settings that are `None` follow what is known about the host."""
+    """What is unset follows what is known about the host."""
 
     url: str
-    name: str = ""  # Unset: the host and port.
+    """A host, a base address or a whole endpoint."""
+    name: str = ""
+    """Its name in stats and logs. Unset: the host and port."""
     mode: ModeName | None = None
-    models: tuple[str, ...] = ()  # Wildcards work. Empty: every model that no other upstream names.
-    aliases: dict[str, str] = Field(default_factory=dict)  # From this host's names to well-known ones.
+    """How it is marked and pinned."""
+    models: tuple[str, ...] = ()
+    """Names, with wildcards. Unset: any that no other upstream names."""
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """From this host's model names to well-known ones. The request keeps the alias."""
     api_key: SecretStr | None = None
-    api_key_env: str = ""  # The environment variable that holds the key.
+    """Unset: the caller's own."""
+    api_key_env: str = ""
+    """The environment variable that holds the key."""
     pin: str = Field(default="", max_length=256)
+    """A fixed pin. A client's own still wins."""
     max_ttl: Annotated[Literal["none", "5m", "1h"], AnyCase] = "1h"
+    """The longest lifetime to buy here."""
     system_messages: bool | None = None
+    """It honours system messages in mid-conversation, as Anthropic and OpenRouter do for Messages."""
     openai_cache_fields: bool | None = None
-    cache_salt: bool | None = None  # Unset: on for a self-hosted server behind a gateway that needs keys.
+    """It accepts `prompt_cache_key` and breakpoints, as OpenAI does."""
+    cache_salt: bool | None = None
+    """It accepts `cache_salt`. Unset: on for self-hosted servers where keys are required."""
     self_hosted: bool | None = None
+    """Pools by conversation, and counts as a KV cache. Unset: a private address with an open model."""
 
     @field_validator("url")
     @classmethod
