@@ -9,6 +9,12 @@ x-environment: &environment
   WARMLINE_HTTP_PORT: "8787"
   WARMLINE_GRPC_PORT: "8788"
 
+x-service-environment: &service-environment
+  <<: *environment
+  WARMLINE_CLUSTER__TLS_CA: /etc/warmline-tls/tls.crt
+  WARMLINE_CLUSTER__TLS_CERT: /etc/warmline-tls/tls.crt
+  WARMLINE_CLUSTER__TLS_KEY: /etc/warmline-tls/tls.key
+
 x-container: &container
   image: warmline:0.1.0
   pull_policy: never
@@ -22,10 +28,13 @@ x-container: &container
 
 x-service: &service
   <<: *container
+  environment: *service-environment
+  volumes: [/data, "tls:/etc/warmline-tls:ro"]
   restart: unless-stopped
   stop_grace_period: 615s # Open streams get ten minutes to finish.
   depends_on:
     migrate: { condition: service_completed_successfully }
+    certificate: { condition: service_completed_successfully }
   healthcheck:
     test: [CMD, python3, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8787/readyz')"]
     interval: 10s
@@ -39,13 +48,13 @@ services:
     command: [router]
     env_file: *provider-keys
     environment:
-      <<: *environment
+      <<: *service-environment
       WARMLINE_CLUSTER__ASSEMBLER: dns:///assembler:8788
       WARMLINE_CLUSTER__SUMMARIZER: dns:///summarizer:8788
       WARMLINE_CLUSTER__STATS: dns:///stats:8788
       WARMLINE_CLUSTER__ANSWERS: dns:///answers:8788
     ports: ["127.0.0.1:8787:8787", "127.0.0.1:8788:8788"]
-    volumes: ["router:/data"] # Usage waits here while stats is away.
+    volumes: ["router:/data", "tls:/etc/warmline-tls:ro"] # Usage waits in /data while stats is away.
 
   assembler:
     <<: *service
@@ -72,6 +81,19 @@ services:
     depends_on:
       postgres: { condition: service_healthy }
 
+  # For mutual TLS between the services. It is made once, and is its own authority.
+  certificate:
+    <<: *container
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        test -s tls.crt ||
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 -subj /CN=Warmline
+        -addext subjectAltName=DNS:assembler,DNS:summarizer,DNS:stats,DNS:answers -keyout tls.key -out tls.crt
+    volumes: ["tls:/data"]
+    depends_on:
+      migrate: { condition: service_completed_successfully } # Which builds the image.
+
   postgres:
     image: pgvector/pgvector:pg17
     restart: unless-stopped
@@ -90,3 +112,4 @@ configs:
 volumes:
   postgres:
   router:
+  tls:

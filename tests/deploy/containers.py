@@ -5,6 +5,11 @@ import re
 import subprocess
 from pathlib import Path
 
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
 from tests.gateway import KEY, WARMLINE, Gateway, environment_for
 from tests.router.bodies import messages_body, ttls_in
 from tests.support import eventually
@@ -43,6 +48,18 @@ class Container:
         cleanup.callback(process.kill)
         await eventually(lambda: "is listening on" in self._log.read_text() or process.poll() is not None, 90)
         assert process.poll() is None, self._log.read_text()
+
+
+async def check_strangers_are_refused(running, hostname, authority):
+    """No service behind the router answers in the clear, or to a caller that has no certificate."""
+    for name in running.keys() - {"router"}:
+        target = f"{running[name].address}:8788"
+        expected = [("grpc.ssl_target_name_override", hostname.format(name))]
+        trusting = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(authority.encode()), expected)
+        for channel in (grpc.aio.insecure_channel(target), trusting):
+            async with channel:
+                with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
+                    await HealthStub(channel).Check(HealthCheckRequest())
 
 
 async def check_every_service_answers(router, ports, provider, cleanup):
