@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs the chart on a real control plane, on loopback, under the restricted Pod Security profile,
-# then upgrades one service alone. There is no kubelet, so pods are admitted but never run.
+# then upgrades one service alone, which must keep the certificate.
+# There is no kubelet, so pods are admitted but never run.
 set -euo pipefail
 cd "$(dirname "$0")"
 PATH="$(./tools.sh):$PATH"
@@ -83,6 +84,10 @@ has_pods() {
     expect "pods with $1" "$2" "$(kubectl get pods -o name -l "app.kubernetes.io/component $1" | wc -l)"
 }
 
+certificate() {
+    kubectl get secret warmline-chart-tls -o 'jsonpath={.data.tls\.crt}' | openssl dgst -sha256
+}
+
 generations() {
     kubectl get deployments -o 'jsonpath={range .items[*]}{.metadata.name}={.metadata.generation} {end}'
 }
@@ -112,8 +117,9 @@ eventually has_pods "notin (migrate)" 9 # Two of each, but for the router: no au
 kubectl create job refresh --from cronjob/warmline-daily
 eventually has_pods "in (daily)" 1
 
-before=$(generations)
-release --reuse-values --set services.assembler.image.tag=next
+before=$(generations) first=$(certificate)
+release --values "$chart/ci/everything.yaml" --set services.assembler.image.tag=next
+expect "The certificate" "$first" "$(certificate)"
 expect "Upgrading the assembler" "${before/assembler=1/assembler=2}" "$(generations)"
 eventually has_pods "in (assembler)" 3 # The old two stay until the new one is ready.
 

@@ -1,6 +1,7 @@
 """What the chart renders. `deploy/check-chart.sh` installs it on an API server."""
 
 import asyncio
+from base64 import b64decode
 
 import grpc
 import httpx
@@ -8,14 +9,14 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.deploy.certificates import Authority
-from tests.deploy.containers import Container, check_every_service_answers
+from tests.deploy.containers import Container, check_every_service_answers, check_strangers_are_refused
 from tests.deploy.names import new_address
 from tests.support import MASTER_KEY
 from warmline_cli.serving.wiring import SERVICES
 from warmline_cli.simulator import SimulatedProvider
 
 EVERYTHING = "ci/everything.yaml"
+OWN_SECRET = {"secretName": "mine"}  # Spares Helm making keys, and makes two renderings equal.
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 
 
@@ -70,10 +71,13 @@ async def test_the_rendered_pods_work_as_real_processes(render, postgres, names,
     provider = SimulatedProvider()
     upstream = {"url": await cleanup.enter_async_context(provider.serving()), "api_key_env": "RELAY_KEY"}
     objects = render(EVERYTHING, config={"upstreams": [upstream], "cluster": {"deadline_seconds": 20}})
+    made = {
+        name: b64decode(text).decode() for name, text in objects["Secret", "gate-chart-tls"]["data"].items()
+    }
     secrets = {
         "warmline": {"master-key": MASTER_KEY, "database-url": postgres.new_database()},
         "provider-keys": {"RELAY_KEY": "sk-relay"},
-        "warmline-tls": Authority().issue("*.apps.svc"),
+        "gate-chart-tls": made,
     }
     running = {}
     for (kind, name), each in objects.items():
@@ -92,13 +96,52 @@ async def test_the_rendered_pods_work_as_real_processes(render, postgres, names,
         assert all([await passes(container[probe], each.address, container) for probe in PROBES])
     ports = [each["containerPort"] for each in container_of(objects, "router")["ports"]]
     await check_every_service_answers(running["router"], ports, provider, cleanup)
+    await check_strangers_are_refused(running, "gate-{}.apps.svc", made["ca.crt"])
     assert provider.received[-1].headers["x-api-key"] == "sk-relay"
     assert b"The library closes at noon." in provider.received[-1].raw
 
 
 def test_without_tls_every_probe_is_grpc(render):
-    objects = render()
+    objects = render(tls={"mode": "none"})
+    assert not any(kind == "Secret" for kind, _ in objects)
     assert all("grpc" in container_of(objects, name)[probe] for name in SERVICES for probe in PROBES)
+
+
+def secrets_mounted(objects):
+    pods = (pod_of(each)["spec"] for (kind, _), each in objects.items() if kind == "Deployment")
+    return {each["secret"]["secretName"] for pod in pods for each in pod["volumes"] if "secret" in each}
+
+
+def test_a_new_certificate_restarts_every_service_together(render):
+    def checksums(objects):
+        pods = (pod_of(objects["Deployment", f"gate-{name}"]) for name in SERVICES)
+        return {pod["metadata"]["annotations"]["checksum/tls"] for pod in pods}
+
+    [first], [second] = checksums(render()), checksums(render())
+    assert first != second
+
+
+def test_the_users_own_secret_replaces_the_charts(render):
+    objects = render(tls=OWN_SECRET, services={"stats": {"enabled": False, "address": "stats.test:8788"}})
+    assert secrets_mounted(objects) == {"mine"}
+    assert not any(kind == "Secret" for kind, _ in objects)
+
+
+@pytest.mark.parametrize("issuer", [{}, {"kind": "ClusterIssuer", "name": "company"}])
+def test_cert_manager_is_asked_for_every_name_that_the_router_calls(render, issuer):
+    objects = render(tls={"certManager": {"enabled": True, "issuerRef": issuer}})
+    asked = objects["Certificate", "gate-cert-manager-tls"]["spec"]
+    assert secrets_mounted(objects) == {asked["secretName"]}
+    assert {"server auth", "client auth"} <= set(asked["usages"])
+    values = (each.get("value", "") for each in container_of(objects, "router")["env"])
+    assert {each for each in values if "dns:" in each} < {f"dns:///{name}:8788" for name in asked["dnsNames"]}
+    if issuer:
+        assert asked["issuerRef"] == issuer
+    else:
+        signer = objects["Issuer", asked["issuerRef"]["name"]]["spec"]["ca"]["secretName"]
+        authority = objects["Certificate", "gate-authority"]["spec"]
+        assert (authority["secretName"], authority["isCA"]) == (signer, True)
+        assert "selfSigned" in objects["Issuer", authority["issuerRef"]["name"]]["spec"]
 
 
 def test_with_one_way_tls_the_router_gets_the_authority_and_services_the_certificate(render):
@@ -112,15 +155,15 @@ def test_with_one_way_tls_the_router_gets_the_authority_and_services_the_certifi
 @pytest.mark.parametrize("name", SERVICES)
 def test_a_services_own_values_change_nothing_else(render, name):
     own = {"image": {"tag": "next"}, "config": {"observe": True}, "autoscaling": {"enabled": True}}
-    before, after = render(), render(services={name: own})
+    before, after = render(tls=OWN_SECRET), render(tls=OWN_SECRET, services={name: own})
     assert {key[1] for key in after if after[key] != before.get(key)} == {f"gate-{name}"}
-    assert render(services={name: {"enabled": False}}) == {
+    assert render(tls=OWN_SECRET, services={name: {"enabled": False}}) == {
         key: each for key, each in before.items() if key[1] != f"gate-{name}"
     }
 
 
 def test_only_the_router_may_call_the_services_behind_it(render):
-    objects = render()
+    objects = render(tls=OWN_SECRET)
     router = pod_of(objects["Deployment", "gate-router"])["metadata"]["labels"]
     for name in SERVICES.keys() - {"router"}:
         [rule] = objects["NetworkPolicy", f"gate-{name}"]["spec"]["ingress"]
@@ -129,12 +172,12 @@ def test_only_the_router_may_call_the_services_behind_it(render):
 
 
 def test_provider_keys_reach_only_the_services_that_call_providers(render):
-    objects = render(EVERYTHING)
+    objects = render(EVERYTHING, tls=OWN_SECRET)
     assert {name for name in SERVICES if "envFrom" in container_of(objects, name)} == {"router", "summarizer"}
 
 
 def test_the_router_is_scraped_with_a_key(render):
-    objects = render(podMonitor={"enabled": True, "labels": {"release": "prometheus"}})
+    objects = render(tls=OWN_SECRET, podMonitor={"enabled": True, "labels": {"release": "prometheus"}})
     monitor = objects["PodMonitor", "gate-router"]
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
     [endpoint] = monitor["spec"]["podMetricsEndpoints"]
@@ -146,7 +189,8 @@ def test_the_router_is_scraped_with_a_key(render):
     [
         ({"config": {"master_key": "secret"}}, "belong in the Secret"),
         ({"config": {"upstreams": [{"url": "http://relay.test", "api_key": "sk-1"}]}}, "api_key_env"),
-        ({"tls": {"mode": "mtls"}}, "tls.secretName"),
+        ({"tls": OWN_SECRET | {"certManager": {"enabled": True}}}, "not both"),
+        ({"services": {"stats": {"enabled": False, "address": "stats.test:8788"}}}, "same tls.secretName"),
         ({"services": {"asembler": {"replicas": 1}}}, "asembler"),
         ({"services": {"stats": {"replica": 1}}}, "replica"),
     ],

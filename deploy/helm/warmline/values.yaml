@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The names of Secrets that you create. The chart holds no secret itself.
+# The names of Secrets that you create. Values hold no secret themselves.
 secrets:
   name: warmline
   masterKey: master-key # The entry with 32 or more random characters.
@@ -17,11 +17,16 @@ config: {}
 # Text files by name, put beside warmline.toml: a daily template and its sources.
 files: {}
 
-# Between the router and the other services.
+# Between the router and the other services. The chart makes a certificate for ten years, and upgrades keep it.
+# `helm template` and Argo CD cannot see it, and would make another each time: use one of the other sources there.
 tls:
-  mode: none # none, tls or mtls
-  # Holds tls.crt, tls.key and ca.crt. The certificate names <release>-<service>.<namespace>.svc.
+  mode: mtls # mtls, tls or none
+  # Your own Secret, with tls.crt, tls.key and ca.crt. The certificate names <release>-<service>.<namespace>.svc.
   secretName: ""
+  certManager:
+    enabled: false
+    issuerRef: {} # Unset: an authority for this release alone.
+    duration: 87600h # Pods read the certificate as they start, so restart them after a renewal.
 
 # The router's Service.
 service:

@@ -16,9 +16,6 @@ config:
 files:
   notices.md: |
     The library closes at noon.
-tls:
-  mode: mtls
-  secretName: warmline-tls
 networkPolicy:
   scrapers:
     - namespaceSelector:

@@ -26,7 +26,7 @@ volumes:
   {{- if $hasTls }}
   - name: tls
     secret:
-      secretName: {{ required "tls.secretName: tls.mode needs a Secret with a certificate" $values.tls.secretName | quote }}
+      secretName: {{ include "warmline.tlsSecret" .root | quote }}
       defaultMode: 288 # 0440
   {{- end }}
 containers:

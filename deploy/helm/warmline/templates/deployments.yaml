@@ -27,6 +27,9 @@ spec:
       labels: {{- include "warmline.labels" . | nindent 8 }}
       annotations:
         checksum/config: {{ include "warmline.files" . | sha256sum | quote }}
+        {{- if eq (include "warmline.tlsSource" $) "chart" }}
+        checksum/tls: {{ include "warmline.certificates" $ | sha256sum | quote }}
+        {{- end }}
         {{- with .podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
