@@ -1,3 +1,4 @@
+import base64
 import copy
 from decimal import Decimal
 
@@ -17,6 +18,7 @@ from warmline.v1 import common_pb2 as pb
 NEW, OLD = "claude-opus-5-5", "claude-sonnet-4-5"
 HOUR = {"type": "ephemeral", "ttl": "1h"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "z": 1, "a": 2}}}
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "description": "Age.", "minimum": 0}}}
 
 
 def say(role, content="hi", **fields):
@@ -43,6 +45,10 @@ def translate(*messages, model=NEW, host=True, **fields):
 
 def roles(request):
     return [turn["role"] for turn in request["messages"]]
+
+
+def blocks_of(request, kind):
+    return [block for turn in request["messages"] for block in turn["content"] if block["type"] == kind]
 
 
 RICH = {
@@ -75,7 +81,7 @@ RICH = {
     "tool_choice": "auto",
     "parallel_tool_calls": False,
     "reasoning": {"effort": "low", "exclude": True},
-    "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}},
+    "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
     "output_config": {},
     "thinking": None,
     "stop": ["END", "\n"],
@@ -193,7 +199,11 @@ def test_unsigned_thinking_and_other_vendors_thinking_are_not_replayed():
 @pytest.mark.parametrize(
     ("fields", "thinking"),
     [
-        ({"reasoning_effort": "high"}, {"type": "adaptive"}),
+        ({"reasoning_effort": "high"}, {"type": "adaptive", "display": "summarized"}),
+        ({"reasoning": {"effort": "high", "exclude": True}}, {"type": "adaptive", "display": "omitted"}),
+        ({"model": "claude-opus-5", "reasoning_effort": "none"}, {"type": "disabled"}),
+        ({"model": "claude-sonnet-5-5", "reasoning": {"enabled": False}}, {"type": "between_tools"}),
+        ({"model": OLD, "reasoning_effort": "none"}, None),
         ({"reasoning_effort": "none"}, None),
         ({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, {"type": "disabled"}),
         ({"model": OLD, "reasoning_effort": "low"}, {"type": "enabled", "budget_tokens": 2048}),
@@ -207,6 +217,77 @@ def test_unsigned_thinking_and_other_vendors_thinking_are_not_replayed():
 )
 def test_thinking_is_asked_for_in_a_form_that_the_model_accepts(fields, thinking):
     assert translate(**fields).get("thinking") == thinking
+
+
+@pytest.mark.parametrize(
+    ("model", "asked", "sent"),
+    [("claude-opus-4-6", "xhigh", "high"), (NEW, "xhigh", "xhigh"), (NEW, "none", "low")],
+)
+def test_effort_becomes_the_nearest_level_that_the_model_has(model, asked, sent):
+    assert translate(model=model, reasoning_effort=asked)["output_config"] == {"effort": sent}
+
+
+def test_a_final_assistant_message_is_a_prefill_only_where_the_model_takes_one():
+    messages = say("user"), say("assistant", "Well, ")
+    assert translate(*messages, model=OLD)["messages"][1:] == [say("assistant", [text("Well,")])]
+    assert translate(*messages)["messages"][1:] == [
+        say("assistant", [text("Well, ")]),
+        say("user", [text("(continue)")]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("opening", "kind", "media_type"),
+    [(b"GIF89a", "image", "image/gif"), (b"%PDF-1.7", "document", "application/pdf")],
+)
+def test_a_file_is_sent_as_what_its_bytes_are(opening, kind, media_type):
+    content = opening + bytes(101)
+    url = "data:image/png;base64," + base64.encodebytes(content).decode().rstrip("=\n")
+    [block] = blocks_of(translate(say("user", [{"type": "image_url", "image_url": {"url": url}}])), kind)
+    assert block["source"]["media_type"] == media_type
+    assert base64.b64decode(block["source"]["data"], validate=True) == content
+
+
+def shaped(schema):
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    return translate(
+        tools=[tool, tool], response_format={"type": "json_schema", "json_schema": {"schema": schema}}
+    )
+
+
+def test_limits_that_claude_cannot_enforce_are_told_in_the_description():
+    number = {"type": "integer", "description": 'Age. {"minimum":0}'}
+    narrowed = {"type": "object", "properties": {"n": number}, "additionalProperties": False}
+    request = shaped(SCHEMA)
+    assert request["output_config"]["format"]["schema"] == narrowed
+    assert request["tools"] == [{"name": "f", "input_schema": narrowed, "strict": True}]
+
+
+@pytest.mark.parametrize(
+    "part", [{"$ref": "#"}, {"type": "object"}, {}, SCHEMA | {"additionalProperties": True}]
+)
+def test_a_shape_that_claude_cannot_enforce_is_asked_for_whole(part):
+    schema = {"type": "object", "properties": {"part": part}}
+    request = shaped(schema)
+    assert "output_config" not in request
+    assert request["system"][0]["text"].endswith(jsonio.dumps(schema).decode())
+    assert request["tools"] == [{"name": "f", "input_schema": schema}]
+
+
+def test_a_model_that_refuses_a_forced_call_is_asked_for_it():
+    fields = {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "f"}}}
+    assert translate(model="claude-opus-5", **fields)["tool_choice"] == {"type": "tool", "name": "f"}
+    request = translate(**fields)
+    assert (request["tool_choice"], request["system"]) == (
+        {"type": "auto"},
+        [text("Reply by calling the tool `f`.")],
+    )
+
+
+def test_web_search_options_become_claudes_own_search():
+    place = {"type": "approximate", "approximate": {"city": "Oslo"}}
+    [tool] = translate(web_search_options={"user_location": place})["tools"]
+    assert (tool["name"], tool["user_location"]) == ("web_search", {"type": "approximate", "city": "Oslo"})
 
 
 def test_no_budget_is_set_in_a_tool_round_that_lost_its_thinking():
@@ -266,7 +347,9 @@ exchanges = st.lists(
         st.sampled_from(["user", "assistant", "system"]),
         st.text("ab ", max_size=3),
     )
-    | st.just([calling("a", "b"), result("a"), say("system"), result("b")]),
+    | st.just([calling("a", "b"), result("a"), say("system"), result("b")])
+    | st.just([calling("a", "a", "a_2"), result("a"), result("a_2")])
+    | st.just([say("function", name="f")]),
     max_size=8,
 ).map(lambda groups: [message for group in groups for message in group])
 
@@ -278,6 +361,9 @@ def test_the_next_turn_keeps_the_previous_request_as_its_prefix(history, later):
     first, second = translate(*history), translate(*history, say("assistant"), *later, say("user"))
     assert second.get("system") == first.get("system")
     assert second["messages"][: len(first["messages"])] == first["messages"]
+    ids = [block["id"] for block in blocks_of(second, "tool_use")]
+    assert len(set(ids)) == len(ids)
+    assert sorted(block["tool_use_id"] for block in blocks_of(second, "tool_result")) == sorted(ids)
 
 
 CONVERSATION = pb.Conversation(

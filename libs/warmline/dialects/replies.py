@@ -6,19 +6,22 @@ from warmline import jsonio
 from warmline.dialects.outcome import Outcome, note_completion, note_end, note_message, note_response
 from warmline.dialects.shapes import as_object, as_objects, as_text, parse
 from warmline.dialects.translate.reply import joined_text, message_to_chat
+from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, Dialect
 
 _READERS = {DIALECT_CHAT: note_completion, DIALECT_RESPONSES: note_response}
 
 
-def read_reply(body: bytes, upstream: Dialect.ValueType, client: Dialect.ValueType) -> tuple[bytes, Outcome]:
+def read_reply(
+    body: bytes, upstream: Dialect.ValueType, client: Dialect.ValueType, style: CallStyle = USUAL_CALLS
+) -> tuple[bytes, Outcome]:
     document, outcome = parse(body), Outcome()
     _READERS.get(upstream, note_message)(outcome, document)
     is_message = upstream not in _READERS and isinstance(document.get("content"), list)
     if outcome.stop_reason or is_message or document.get("choices"):
         note_end(outcome)
     if is_message and client == DIALECT_CHAT:
-        body = jsonio.dumps(message_to_chat(document, outcome))
+        body = jsonio.dumps(message_to_chat(document, outcome, style))
     return body, outcome
 
 

@@ -14,6 +14,7 @@ from warmline.dialects.outcome import note_completion, note_end, note_failure, n
 from warmline.dialects.shapes import as_object, as_objects, parse
 from warmline.dialects.sse import StreamReader, event_data, take_events
 from warmline.dialects.translate.stream import MessagesToChat
+from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_RESPONSES, Dialect
 
 # JSON holds no raw line break, so a model's text cannot imitate these.
@@ -25,13 +26,19 @@ _only_comments = re.compile(rb"(?::[^\n]*+\n|\r?\n)++").fullmatch
 
 
 def open_stream(
-    upstream: Dialect.ValueType, client: Dialect.ValueType, *, client_wants_usage: bool
+    upstream: Dialect.ValueType,
+    client: Dialect.ValueType,
+    *,
+    client_wants_usage: bool,
+    style: CallStyle = USUAL_CALLS,
 ) -> StreamReader:
     if upstream == DIALECT_CHAT:
         return _ChatStream(hide_usage=not client_wants_usage)
     if upstream == DIALECT_RESPONSES:
         return _ResponsesStream()
-    return MessagesToChat(include_usage=client_wants_usage) if client == DIALECT_CHAT else _MessagesStream()
+    if client == DIALECT_CHAT:
+        return MessagesToChat(include_usage=client_wants_usage, style=style)
+    return _MessagesStream()
 
 
 class _MessagesStream(StreamReader):

@@ -10,6 +10,7 @@ from warmline.jsonio import Json
 from warmline.prompt.blocks import BYTES_PER_TOKEN, SYSTEM_ROLES, parts_of, text_part
 
 SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
+GO_ON = "(continue)"  # The user turn that translation puts after a prefill which the model would refuse.
 
 _OPEN, _CLOSE = "<gateway_volatile_context>", "</gateway_volatile_context>"
 _PREAMBLE = "Background for this turn, for reference only. The user did not write it."
@@ -56,11 +57,16 @@ def take_tagged(system: Sequence[Json]) -> tuple[dict[tuple[int, int], str], lis
     return remains, items
 
 
+def ends_in_prefill(messages: Sequence[Json]) -> bool:
+    if len(messages) > 1 and [part.get("text") for part in parts_of(messages[-1])] == [GO_ON]:
+        return messages[-2].get("role") == "assistant"
+    return bool(messages) and messages[-1].get("role") == "assistant"
+
+
 def note_position(messages: Sequence[Json]) -> int | None:
     """The message that notes follow: the newest from the user or a tool. `None` if nothing may be added."""
-    position = next(
-        (at for at in reversed(range(len(messages))) if messages[at].get("role") in ("user", "tool")), None
-    )
+    end = len(messages) - ends_in_prefill(messages)
+    position = next((at for at in reversed(range(end)) if messages[at].get("role") in ("user", "tool")), None)
     return None if position is None or _awaits_server_tool(messages[max(0, position - 1) :]) else position
 
 

@@ -64,7 +64,10 @@ class Pipeline:
                 yield await self._whole(turn, reply)
                 return
             reader = dialects.open_stream(
-                turn.route.dialect, request.dialect, client_wants_usage=turn.client_wants_usage
+                turn.route.dialect,
+                request.dialect,
+                client_wants_usage=turn.client_wants_usage,
+                style=turn.gist.call_style,
             )
             turn.outcome = outcome = reader.outcome
             try:
@@ -128,7 +131,9 @@ class Pipeline:
         body = await reply.read()
         turn.first_byte_seconds = time.monotonic() - turn.arrived
         if reply.status < 300:
-            body, turn.outcome = dialects.read_reply(body, turn.route.dialect, turn.request.dialect)
+            body, turn.outcome = dialects.read_reply(
+                body, turn.route.dialect, turn.request.dialect, turn.gist.call_style
+            )
         elif retry_later := await self.summaries.overflow(turn, body):
             return retry_later
         elif turn.is_translated:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from warmline.dialects import chat_to_messages
+from warmline.dialects.translate.tools import CallStyle, call_style
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 from warmline.models.profiles import profile_for
@@ -30,6 +31,7 @@ class Gist:
     is_streamed: bool
     client_asks_for_usage: bool
     we_ask_for_usage: bool
+    call_style: CallStyle
     client_marked_share: float | None  # How far into a Claude prompt the client's own markers reach.
 
 
@@ -54,6 +56,7 @@ def gist_of(reading: Reading, target: Target) -> Gist:
         is_streamed=bool(reading.document.get("stream")),
         client_asks_for_usage=_asks_for_usage(reading.document),
         we_ask_for_usage=prompt is not None and _asks_for_usage(prompt.fields),
+        call_style=call_style(reading.document),
         client_marked_share=_marked_share(marked) if marked and target.is_claude else None,
     )
 

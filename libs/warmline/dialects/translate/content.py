@@ -2,15 +2,20 @@
 
 import base64
 import re
-from hashlib import sha256
 
-from warmline import jsonio
 from warmline.dialects.shapes import optional, optional_objects, required
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 
 THINKING_TYPES = ("thinking", "redacted_thinking")
-_NOT_IN_CALL_ID = re.compile(r"[^a-zA-Z0-9_-]")
+_FILE_OPENINGS = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+_TEXT_TYPE = re.compile(r"text/|.*[/+-](json|xml|yaml)$")
 
 
 def text_block(text: str) -> Json:
@@ -42,24 +47,8 @@ def mark_last(blocks: list[Json], marker: object) -> None:
             return
 
 
-def assistant_blocks(message: Json) -> list[Json]:
-    if message.get("audio") or message.get("function_call"):
-        raise InvalidRequest("`audio` and `function_call` cannot be sent to a Messages upstream")
-    blocks = content_blocks(message)
-    if len(message) == 2 and "content" in message:
-        return blocks
-    if not any(block["type"] in THINKING_TYPES for block in blocks):
-        blocks[:0] = _thinking_blocks(message)
-    if refusal := optional(message, "refusal", str):
-        blocks += content_blocks({"content": refusal})
-    for call in optional_objects(message, "tool_calls"):
-        blocks.append(_tool_use(call))
-        mark_last(blocks, call.get("cache_control"))
-    return blocks
-
-
-def tool_result(message: Json) -> Json:
-    result: Json = {"type": "tool_result", "tool_use_id": _call_id(required(message, "tool_call_id", str))}
+def tool_result(message: Json, call_id: str) -> Json:
+    result: Json = {"type": "tool_result", "tool_use_id": call_id}
     if blocks := content_blocks(message):
         result["content"] = message["content"] if isinstance(message["content"], str) else blocks
     for block in blocks:
@@ -108,7 +97,11 @@ def _attachment(url: str, kind: str) -> Json:
     media_type, *parameters = header[5:].lower().split(";")
     if "base64" not in parameters:
         raise InvalidRequest("a `data:` URL must be base64")
-    if media_type.startswith("text/"):
+    if "\n" in data:  # Some encoders wrap their lines.
+        data = "".join(data.split())
+    data += "=" * (-len(data) % 4)
+    media_type = _media_type_of(data) or media_type
+    if _TEXT_TYPE.match(media_type):
         try:
             text = base64.b64decode(data).decode("utf-8-sig")
         except ValueError:
@@ -119,51 +112,10 @@ def _attachment(url: str, kind: str) -> Json:
     return {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
-def _thinking_blocks(message: Json) -> list[Json]:
-    """Only signed thinking can be replayed, and only Claude's own."""
-    if blocks := optional_objects(message, "thinking_blocks"):
-        return [
-            {
-                key: block[key]
-                for key in ("type", "thinking", "signature", "data")
-                if block.get(key) is not None
-            }
-            for block in blocks
-            if block.get("type") in THINKING_TYPES and (block.get("signature") or block.get("data"))
-        ]
-    fragments: list[str] = []  # A client may replay a streamed block in pieces, the signature last.
-    blocks, index = [], None
-    for detail in optional_objects(message, "reasoning_details"):
-        if not (optional(detail, "format", str) or "anthropic").startswith("anthropic"):
-            continue
-        if detail.get("index") != index:
-            fragments, index = [], detail.get("index")
-        if detail.get("type") == "reasoning.encrypted":
-            blocks.append({"type": "redacted_thinking", "data": required(detail, "data", str)})
-        elif detail.get("type") == "reasoning.text":
-            fragments.append(optional(detail, "text", str) or "")
-            if signature := optional(detail, "signature", str):
-                blocks.append({"type": "thinking", "thinking": "".join(fragments), "signature": signature})
-                fragments = []
-    return blocks
-
-
-def _tool_use(call: Json) -> Json:
-    function = required(call, "function", dict)
-    arguments = function.get("arguments")
-    if not isinstance(arguments, dict):
-        text = optional(function, "arguments", str) or ""
-        try:
-            arguments = jsonio.loads(text.strip().encode() or b"{}")
-        except InvalidRequest:
-            # A call cut off by the token limit stays in the history, and must not fail every later turn.
-            arguments = {"arguments": text}
-    call_id = _call_id(required(call, "id", str))
-    return {"type": "tool_use", "id": call_id, "name": required(function, "name", str), "input": arguments}
-
-
-def _call_id(call_id: str) -> str:
-    """Other vendors' ids hold characters that Messages refuses. The hash keeps them distinct."""
-    if call_id and not _NOT_IN_CALL_ID.search(call_id):
-        return call_id
-    return f"{_NOT_IN_CALL_ID.sub('_', call_id[:40])}_{sha256(call_id.encode()).hexdigest()[:12]}"
+def _media_type_of(data: str) -> str | None:
+    """Messages refuses a file whose declared type is not that of its bytes."""
+    try:
+        opening = base64.b64decode(data[:16])
+    except ValueError:
+        return None
+    return next((name for name, pattern in _FILE_OPENINGS.items() if re.match(pattern, opening)), None)

@@ -5,18 +5,19 @@ The exceptions are forced by Messages: tool results directly follow their calls,
 keeps its role only while no user message comes next.
 """
 
-from warmline.dialects.shapes import optional
-from warmline.dialects.translate.content import (
-    assistant_blocks,
-    content_blocks,
-    mark_last,
-    text_block,
-    tool_result,
-)
+import re
+from collections import Counter, deque
+from hashlib import sha256
+
+from warmline.dialects.shapes import as_text, optional
+from warmline.dialects.translate.assistant import LEGACY_CALL_ID, assistant_blocks
+from warmline.dialects.translate.content import content_blocks, mark_last, text_block, tool_result
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 
 _EMPTY_TURN = "(empty)"  # Messages refuses an empty user turn, and without one the model would not answer.
+_NO_RESULT = "(no result)"  # It also refuses a call without a result.
+_NOT_IN_CALL_ID = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 def translate_history(messages: list[Json], *, system_messages: bool) -> tuple[list[Json], list[Json]]:
@@ -34,11 +35,11 @@ def translate_history(messages: list[Json], *, system_messages: bool) -> tuple[l
             history.add(message)
         except InvalidRequest as error:
             raise InvalidRequest(f"messages[{position}]: {error}") from None
+    history.close_calls()
     if history.has_later_system:
         _settle_system_turns(turns, system_messages)
     if not turns:
         history.add({"role": "user"})
-    _trim_prefill(turns[-1])
     return history.system, turns
 
 
@@ -47,9 +48,9 @@ class _History:
         self.system: list[Json] = []
         self.turns: list[Json] = []
         self.has_later_system = False
-        self._open_calls: set[str] = set()
-        self._results_at = 0  # Where the results of the open calls belong.
-        self._results: list[Json] = []
+        self._ids: Counter[str] = Counter()  # How often each call id has been wanted.
+        self._open_calls: dict[str, deque[str]] = {}  # The ids that we sent, by the client's id.
+        self._results: list[Json] = []  # The content of the turn that follows the open calls.
 
     def add(self, message: Json) -> None:
         match message.get("role"):
@@ -60,9 +61,19 @@ class _History:
             case "assistant":
                 self._add_assistant(message)
             case "tool":
-                self._add_result(tool_result(message))
+                self._add_result(tool_result(message, optional(message, "tool_call_id", str) or ""))
+            case "function":
+                self._add_function_result(message)
             case _:
-                raise InvalidRequest("`role` must be system, developer, user, assistant or tool")
+                raise InvalidRequest("`role` must be system, developer, user, assistant, tool or function")
+
+    def close_calls(self) -> None:
+        self._results += [
+            {"type": "tool_result", "tool_use_id": call_id, "content": _NO_RESULT}
+            for unanswered in self._open_calls.values()
+            for call_id in unanswered
+        ]
+        self._open_calls = {}
 
     def _add_system(self, blocks: list[Json]) -> None:
         if not self.turns and _is_text(blocks):
@@ -72,6 +83,10 @@ class _History:
             self.has_later_system = True
 
     def _add_user(self, blocks: list[Json]) -> None:
+        for block in blocks:  # Some clients put Messages blocks in a Chat request.
+            if block["type"] == "tool_result":
+                self._add_result(block)
+        blocks = [block for block in blocks if block["type"] != "tool_result"]
         if blocks or not self.turns or self.turns[-1]["role"] == "assistant":
             self.turns.append({"role": "user", "content": blocks or [text_block(_EMPTY_TURN)]})
 
@@ -80,15 +95,37 @@ class _History:
         mark_last(blocks, message.get("cache_control"))
         if blocks:
             self.turns.append({"role": "assistant", "content": blocks})
-            self._open_calls = {str(block.get("id")) for block in blocks if block["type"] == "tool_use"}
-            self._results_at, self._results = len(self.turns), []
+        if calls := [block for block in blocks if block["type"] == "tool_use"]:
+            self.close_calls()
+            self._results = []
+            self.turns.append({"role": "user", "content": self._results})
+            for call in calls:
+                given = as_text(call.get("id"))
+                call["id"] = self._new_id(given)
+                self._open_calls.setdefault(given, deque()).append(call["id"])
+
+    def _new_id(self, given: str) -> str:
+        """Other vendors repeat ids, and use characters that Messages refuses."""
+        call_id = given
+        if not given or _NOT_IN_CALL_ID.search(given):
+            call_id = f"{_NOT_IN_CALL_ID.sub('_', given[:40])}_{sha256(given.encode()).hexdigest()[:12]}"
+        self._ids[call_id] += 1
+        while self._ids[call_id] > 1:
+            call_id = f"{call_id}_{self._ids[call_id]}"
+            self._ids[call_id] += 1
+        return call_id
 
     def _add_result(self, result: Json) -> None:
-        if result["tool_use_id"] not in self._open_calls:
-            raise InvalidRequest("`tool_call_id` answers no call of the assistant message before it")
-        if not self._results:
-            self.turns.insert(self._results_at, {"role": "user", "content": self._results})
-        self._results.append(result)
+        # Sent as user text, a stray result would gain the user's authority.
+        if not (unanswered := self._open_calls.get(as_text(result.get("tool_use_id")))):
+            raise InvalidRequest("`tool_call_id` answers no open call of the assistant message before it")
+        self._results.append(result | {"tool_use_id": unanswered.popleft()})
+
+    def _add_function_result(self, message: Json) -> None:
+        """Chat takes one without its call, and clients leave that out. The result's name implies it."""
+        if not self._open_calls.get(LEGACY_CALL_ID):
+            self._add_assistant({"function_call": {"name": message.get("name")}})
+        self._add_result(tool_result(message, LEGACY_CALL_ID))
 
 
 def _spoken_blocks(message: Json) -> list[Json]:
@@ -119,10 +156,3 @@ def _settle_system_turns(turns: list[Json], supported: bool) -> None:
             for system_turn in run:
                 system_turn["role"] = "user"
         before, run = turn["role"], []
-
-
-def _trim_prefill(turn: Json) -> None:
-    """Messages refuses a final assistant turn that ends in white space."""
-    block = turn["content"][-1]
-    if turn["role"] == "assistant" and block["type"] == "text":
-        block["text"] = block["text"].rstrip()

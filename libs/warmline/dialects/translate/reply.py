@@ -5,6 +5,9 @@ import time
 from warmline import jsonio
 from warmline.dialects.outcome import Outcome
 from warmline.dialects.shapes import as_object, as_objects, as_text
+from warmline.dialects.translate.assistant import reasoning_detail, thinking_place
+from warmline.dialects.translate.content import THINKING_TYPES
+from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
 from warmline.jsonio import Json
 from warmline.v1.common_pb2 import Usage
 
@@ -16,21 +19,25 @@ _FINISH_REASONS = {
 }
 
 
-def message_to_chat(message: Json, outcome: Outcome) -> Json:
+def message_to_chat(message: Json, outcome: Outcome, style: CallStyle = USUAL_CALLS) -> Json:
     blocks = as_objects(message.get("content"))
-    thinking = [block for block in blocks if block.get("type") in ("thinking", "redacted_thinking")]
-    calls = [
-        chat_tool_call(as_text(block.get("id")), as_text(block.get("name")), tool_arguments(block))
-        for block in blocks
-        if block.get("type") == "tool_use"
-    ]
+    calls: list[Json] = []
+    details: list[Json] = []
+    characters = 0
+    for block in blocks:
+        if block.get("type") == "tool_use":
+            calls.append(whole_call(block, style))
+        elif block.get("type") in THINKING_TYPES:
+            details.append(reasoning_detail(block, len(details)) | thinking_place(characters, len(calls)))
+        elif block.get("type") == "text":
+            characters += len(as_text(block.get("text")))
     reply: Json = {"role": "assistant", "content": joined_text(blocks) or (None if calls else "")}
-    if thinking:
-        reply["reasoning_content"] = "".join(as_text(block.get("thinking")) for block in thinking)
-        reply["reasoning_details"] = [reasoning_detail(block, index) for index, block in enumerate(thinking)]
+    if details:
+        reply["reasoning_content"] = "".join(detail.get("text", "") for detail in details)
+        reply["reasoning_details"] = details
     if calls:
-        reply["tool_calls"] = calls
-    choice = {"index": 0, "message": reply, "finish_reason": finish_reason(outcome), "logprobs": None}
+        reply |= call_fields(calls, style)
+    choice = {"index": 0, "message": reply, "finish_reason": finish_reason(outcome, style), "logprobs": None}
     return envelope(message, "chat.completion") | {"choices": [choice], "usage": chat_usage(outcome.usage)}
 
 
@@ -53,22 +60,25 @@ def chat_tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def whole_call(block: Json, style: CallStyle) -> Json:
+    call_id, name = as_text(block.get("id")), as_text(block.get("name"))
+    if name not in style.free_form:
+        return chat_tool_call(call_id, name, tool_arguments(block))
+    text = as_text(as_object(block.get("input")).get("input"))
+    return {"id": call_id, "type": "custom", "custom": {"name": name, "input": text}}
+
+
+def call_fields(calls: list[Json], style: CallStyle) -> Json:
+    return {"function_call": calls[0]["function"]} if style.is_legacy else {"tool_calls": calls}
+
+
 def tool_arguments(block: Json) -> str:
     return jsonio.dumps(as_object(block.get("input"))).decode()
 
 
-def reasoning_detail(block: Json, index: int) -> Json:
-    """OpenRouter's form, which Chat clients know to send back."""
-    if block.get("type") == "redacted_thinking":
-        detail = {"type": "reasoning.encrypted", "data": as_text(block.get("data"))}
-    else:
-        detail = {"type": "reasoning.text", "text": as_text(block.get("thinking"))}
-        if signature := as_text(block.get("signature")):
-            detail["signature"] = signature
-    return {**detail, "format": "anthropic-claude-v1", "index": index}
-
-
-def finish_reason(outcome: Outcome) -> str:
+def finish_reason(outcome: Outcome, style: CallStyle) -> str:
+    if style.is_legacy and outcome.stop_reason == "tool_call":
+        return "function_call"
     return _FINISH_REASONS.get(outcome.stop_reason, "stop")
 
 

@@ -4,32 +4,33 @@ from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
-from warmline.dialects.shapes import optional, optional_objects, required
+from warmline.dialects.shapes import as_object, optional, required
 from warmline.dialects.translate.content import THINKING_TYPES, text_block
 from warmline.dialects.translate.history import translate_history
+from warmline.dialects.translate.schemas import enforceable
+from warmline.dialects.translate.tools import tool_fields
 from warmline.errors import InvalidRequest
-from warmline.jsonio import Json
+from warmline.jsonio import Json, dumps
 from warmline.models.profiles import ModelProfile
+from warmline.prompt.notes import GO_ON
 
 _TRANSLATED = {
     *("messages", "system", "max_tokens", "max_completion_tokens", "stop", "response_format"),
-    *("tools", "tool_choice", "parallel_tool_calls", "reasoning", "reasoning_effort"),
+    *("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "web_search_options"),
+    *("reasoning", "reasoning_effort", "include_reasoning"),
     *("user", "safety_identifier", "metadata", "service_tier", "temperature", "top_p", "top_k"),
 }
 _DROPPED = {
     *("n", "modalities", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
-    *("seed", "store", "stream_options", "prediction", "verbosity", "moderation", "function_call"),
+    *("seed", "store", "stream_options", "prediction", "verbosity", "moderation", "audio"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("session_id", "provider", "transforms", "usage", "include_reasoning"),  # OpenRouter's.
+    *("session_id", "provider", "transforms", "usage"),  # OpenRouter's.
 }
-_REFUSED = ("audio", "functions", "web_search_options")
-_NOT_COPIED = frozenset((*_TRANSLATED, *_DROPPED, *_REFUSED))
+_NOT_COPIED = frozenset((*_TRANSLATED, *_DROPPED))
 
-_TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any", "any": "any"}
 _MIN_BUDGET = 1024
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576, "max": 32_768}
 _MAX_USER_ID = 256
-_JSON_ONLY = "Reply with one JSON object and nothing else."
 
 
 def chat_to_messages(document: Json, profile: ModelProfile, *, system_messages: bool) -> Json:
@@ -40,9 +41,12 @@ def chat_to_messages(document: Json, profile: ModelProfile, *, system_messages: 
     limit = optional(document, "max_completion_tokens", int)
     limit = optional(document, "max_tokens", int) if limit is None else limit
     request["max_tokens"] = profile.max_output if limit is None or limit < 0 else limit
-    _add_tools(request, document)
+    request |= tool_fields(document)
     _add_history(request, document, system_messages and profile.system_messages)
     _add_format(request, optional(document, "response_format", dict) or {})
+    if profile.refuses_forced_calls and _forces_a_call(request):
+        _ask_instead_of_forcing(request)
+    _settle_prefill(request, profile)
     if not optional(document, "thinking", dict):
         _add_thinking(request, document, profile)
     _add_sampling(request, document, profile)
@@ -58,9 +62,6 @@ def _refuse_unsupported(document: Json) -> None:
         raise InvalidRequest("`n` must be 1: a Messages upstream gives one answer")
     if "audio" in (optional(document, "modalities", list) or ()):
         raise InvalidRequest("a Messages upstream cannot answer with audio")
-    for key in _REFUSED:
-        if document.get(key) not in (None, []):
-            raise InvalidRequest(f"`{key}` cannot be sent to a Messages upstream")
 
 
 def _add_history(request: Json, document: Json, system_messages: bool) -> None:
@@ -75,90 +76,85 @@ def _add_history(request: Json, document: Json, system_messages: bool) -> None:
     request["messages"] = turns
 
 
-def _add_tools(request: Json, document: Json) -> None:
-    tools = [_tool(tool) for tool in optional_objects(document, "tools")]
-    if not tools:
-        return
-    request["tools"] = tools
-    choice = document.get("tool_choice")
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = required(choice, "allowed_tools", dict)
-        names = {_tool(tool)["name"] for tool in optional_objects(allowed, "tools")}
-        request["tools"] = [tool for tool in tools if tool["name"] in names]
-        choice = required(allowed, "mode", str)
-    one_call = optional(document, "parallel_tool_calls", bool) is False
-    if choice is not None or one_call:
-        request["tool_choice"] = _tool_choice("auto" if choice is None else choice)
-        if one_call and choice != "none":
-            request["tool_choice"]["disable_parallel_tool_use"] = True
-
-
-def _tool(tool: Json) -> Json:
-    if tool.get("type") == "custom" and "custom" in tool:
-        raise InvalidRequest("free-form `custom` tools cannot be sent to a Messages upstream")
-    if tool.get("type") != "function" and "function" not in tool:
-        return {**tool, "name": required(tool, "name", str)}  # One of Anthropic's own.
-    function = required(tool, "function", dict)
-    result: Json = {"name": required(function, "name", str)}
-    if description := optional(function, "description", str):
-        result["description"] = description
-    schema = optional(function, "parameters", dict) or {"properties": {}}
-    result["input_schema"] = schema if "type" in schema else {"type": "object", **schema}
-    if optional(function, "strict", bool):
-        result["strict"] = True
-    if marker := tool.get("cache_control") or function.get("cache_control"):
-        result["cache_control"] = marker
-    return result
-
-
-def _tool_choice(choice: object) -> Json:
-    if isinstance(choice, str) and choice in _TOOL_CHOICES:
-        return {"type": _TOOL_CHOICES[choice]}
-    if isinstance(choice, dict) and "function" in choice:
-        return {"type": "tool", "name": required(required(choice, "function", dict), "name", str)}
-    raise InvalidRequest("`tool_choice` must be auto, none, required or a function")
-
-
 def _add_format(request: Json, response_format: Json) -> None:
-    match response_format.get("type"):
-        case "json_schema":
-            schema = required(required(response_format, "json_schema", dict), "schema", dict)
-            _configure_output(request, format={"type": "json_schema", "schema": schema})
-        case "json_object":
-            request.setdefault("system", []).append(text_block(_JSON_ONLY))
-        case "text" | None:
-            pass
-        case _:
-            raise InvalidRequest("`response_format.type` must be text, json_object or json_schema")
+    kind = response_format.get("type")
+    if kind in ("text", None):
+        return
+    if kind not in ("json_object", "json_schema"):
+        raise InvalidRequest("`response_format.type` must be text, json_object or json_schema")
+    wanted = required(response_format, "json_schema", dict) if kind == "json_schema" else {}
+    schema = optional(wanted, "schema", dict)
+    if schema and (description := optional(wanted, "description", str)):
+        schema = {"description": description} | schema
+    if not schema:
+        _instruct(request, "Reply with one JSON object and nothing else.")
+    elif narrowed := enforceable(schema):
+        _configure_output(request, format={"type": "json_schema", "schema": narrowed})
+    else:
+        _instruct(
+            request, f"Reply with JSON that fits this schema, and nothing else: {dumps(schema).decode()}"
+        )
+
+
+def _ask_instead_of_forcing(request: Json) -> None:
+    choice = request["tool_choice"]
+    name = choice.pop("name", None)
+    choice["type"] = "auto"
+    _instruct(request, f"Reply by calling the tool `{name}`." if name else "Reply by calling a tool.")
+
+
+def _instruct(request: Json, sentence: str) -> None:
+    """For what the model can only be asked to do."""
+    request.setdefault("system", []).append(text_block(sentence))
 
 
 def _configure_output(request: Json, **settings: object) -> None:
     request["output_config"] = settings | (optional(request, "output_config", dict) or {})
 
 
+def _settle_prefill(request: Json, profile: ModelProfile) -> None:
+    """Chat answers after a final assistant message. Messages continues it, where it takes one at all."""
+    turn = request["messages"][-1]
+    if turn["role"] != "assistant":
+        return
+    block = turn["content"][-1]
+    has_format = as_object(request.get("output_config")).get("format")
+    if profile.refuses_prefill or has_format or block["type"] != "text":
+        request["messages"].append({"role": "user", "content": [text_block(GO_ON)]})
+    else:
+        block["text"] = block["text"].rstrip()  # It may not end in white space.
+
+
 def _add_thinking(request: Json, document: Json, profile: ModelProfile) -> None:
     reasoning = optional(document, "reasoning", dict) or {}
     effort = optional(document, "reasoning_effort", str) or optional(reasoning, "effort", str)
     budget = optional(reasoning, "max_tokens", int)
-    if (
-        effort == "none"
-        or reasoning.get("enabled") is False
-        or not (effort or budget or reasoning.get("enabled"))
-    ):
+    if effort == "none" or reasoning.get("enabled") is False:
+        if profile.least_thinking == "adaptive":
+            _configure_output(request, effort="low")
+        elif profile.least_thinking:
+            request["thinking"] = {"type": profile.least_thinking}
+        return
+    if not (effort or budget or reasoning.get("enabled")):
         return
     if effort and effort not in _BUDGETS:
         raise InvalidRequest(f"the reasoning effort must be none, {', '.join(_BUDGETS)}")
     if profile.adaptive_thinking and effort:
-        _configure_output(request, effort="low" if effort == "minimal" else effort)
-    if request.get("tool_choice", {}).get("type") in ("any", "tool"):
+        nearest = {"minimal": "low", "xhigh": "xhigh" if profile.xhigh_effort else "high"}
+        _configure_output(request, effort=nearest.get(effort, effort))
+    if _forces_a_call(request):
         return  # Messages refuses to think before a forced call.
     if profile.adaptive_thinking:
-        request["thinking"] = {"type": "adaptive"}
+        request["thinking"] = {"type": "adaptive", "display": "summarized"}  # Newer models hide it otherwise.
     elif request["max_tokens"] > _MIN_BUDGET and not _continues_without_thinking(request["messages"]):
         budget = min(budget or _BUDGETS[effort or "medium"], request["max_tokens"] * 4 // 5)
         request["thinking"] = {"type": "enabled", "budget_tokens": max(budget, _MIN_BUDGET)}
-    if reasoning.get("exclude") and request.get("thinking"):
+    if (reasoning.get("exclude") or document.get("include_reasoning") is False) and request.get("thinking"):
         request["thinking"]["display"] = "omitted"
+
+
+def _forces_a_call(request: Json) -> bool:
+    return request.get("tool_choice", {}).get("type") in ("any", "tool")
 
 
 def _continues_without_thinking(turns: list[Json]) -> bool:
@@ -167,7 +163,7 @@ def _continues_without_thinking(turns: list[Json]) -> bool:
     for turn in reversed(turns):
         if turn["role"] != "assistant":
             continue
-        if turn is not turns[-1] and turn["content"][-1]["type"] != "tool_use":
+        if turn is not turns[-1] and all(block["type"] != "tool_use" for block in turn["content"]):
             break
         opening = turn["content"][0]
     return opening is not None and opening["type"] not in THINKING_TYPES

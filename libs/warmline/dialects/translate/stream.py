@@ -11,6 +11,8 @@ from warmline.dialects.outcome import note_end, note_failure
 from warmline.dialects.shapes import as_count, as_object, as_text, parse
 from warmline.dialects.sse import DONE, StreamReader, data_event, event_data, take_events
 from warmline.dialects.translate import reply as chat_reply
+from warmline.dialects.translate.assistant import reasoning_detail, thinking_place
+from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
 from warmline.jsonio import Json
 
 _DELTA_OPENING = b"event: content_block_delta\ndata:"
@@ -34,15 +36,17 @@ _decode_text_event = msgspec.json.Decoder(_TextEvent).decode
 class _Call(msgspec.Struct):
     index: int
     unsent_arguments: str  # A call without input has no deltas, but Chat clients need "{}".
+    held: list[str] | None  # A free-form call's JSON, which can be unwrapped only when it is whole.
 
 
 class MessagesToChat(StreamReader):
-    def __init__(self, *, include_usage: bool) -> None:
+    def __init__(self, *, include_usage: bool, style: CallStyle = USUAL_CALLS) -> None:
         super().__init__()
+        self._style = style
         self._include_usage = include_usage
         self._events = MessageEvents(self.outcome)
         self._ended = False
-        self._calls = self._thoughts = 0
+        self._calls = self._thoughts = self._characters = 0
         self._open_calls: dict[int, _Call] = {}  # By block index.
         self._open({})
 
@@ -68,6 +72,7 @@ class MessagesToChat(StreamReader):
             text = _decode_text_event(event[_DELTA_OPENING_LENGTH:]).delta.text
         except (ValueError, RecursionError):
             return None
+        self._characters += len(text)
         return self._text_opening + jsonio.dumps(text) + b'},"finish_reason":null}]}\n\n'
 
     def _translate(self, raw: bytes) -> bytes:
@@ -107,24 +112,31 @@ class MessagesToChat(StreamReader):
     def _start_block(self, index: int, block: Json) -> bytes:
         match block.get("type"):
             case "text" if text := as_text(block.get("text")):
-                return self._chunk({"content": text})
+                return self._text(text)
             case "tool_use" if len(self._open_calls) >= _MAX_OPEN_CALLS:
                 return self._fail({}, "the upstream opened too many tool calls")
             case "tool_use":
-                self._open_calls[index] = _Call(self._calls, chat_reply.tool_arguments(block))
-                self._calls += 1
-                call = chat_reply.chat_tool_call(as_text(block.get("id")), as_text(block.get("name")), "")
-                return self._chunk({"tool_calls": [{"index": self._calls - 1, **call}]})
+                return self._start_call(index, block)
             case "thinking" | "redacted_thinking":
                 self._thoughts += 1
-                return self._reasoning(chat_reply.reasoning_detail(block, self._thoughts - 1))
+                place = thinking_place(self._characters, self._calls)
+                return self._reasoning(reasoning_detail(block, self._thoughts - 1) | place)
         return b""
+
+    def _start_call(self, index: int, block: Json) -> bytes:
+        opening = chat_reply.whole_call(block | {"input": {}}, self._style)
+        if "function" in opening:
+            opening["function"]["arguments"] = ""
+        call = _Call(self._calls, chat_reply.tool_arguments(block), [] if "custom" in opening else None)
+        self._open_calls[index] = call
+        self._calls += 1
+        return self._call_chunk(call, opening)
 
     def _continue_block(self, index: int, delta: Json) -> bytes:
         thought = {"type": "reasoning.text", "index": max(self._thoughts - 1, 0)}
         match delta.get("type"):
             case "text_delta":
-                return self._chunk({"content": as_text(delta.get("text"))})
+                return self._text(as_text(delta.get("text")))
             case "input_json_delta":
                 return (
                     self._arguments(self._open_calls.get(index), as_text(delta.get("partial_json"))) or _PING
@@ -137,7 +149,14 @@ class MessagesToChat(StreamReader):
 
     def _stop_block(self, index: int) -> bytes:
         call = self._open_calls.pop(index, None)
+        if call and call.held is not None:
+            arguments = parse(("".join(call.held) or call.unsent_arguments).encode())
+            return self._call_chunk(call, {"custom": {"input": as_text(arguments.get("input"))}})
         return self._arguments(call, call.unsent_arguments) if call else b""
+
+    def _text(self, text: str) -> bytes:
+        self._characters += len(text)
+        return self._chunk({"content": text})
 
     def _reasoning(self, detail: Json) -> bytes:
         text = {"reasoning_content": detail["text"]} if detail.get("text") else {}
@@ -147,8 +166,14 @@ class MessagesToChat(StreamReader):
         """The input of a tool that the provider runs itself is not the client's to see."""
         if call is None or not arguments:
             return b""
+        if call.held is not None:
+            call.held.append(arguments)
+            return b""
         call.unsent_arguments = ""
-        return self._chunk({"tool_calls": [{"index": call.index, "function": {"arguments": arguments}}]})
+        return self._call_chunk(call, {"function": {"arguments": arguments}})
+
+    def _call_chunk(self, call: _Call, part: Json) -> bytes:
+        return self._chunk(chat_reply.call_fields([{"index": call.index, **part}], self._style))
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
         return data_event(
@@ -158,7 +183,7 @@ class MessagesToChat(StreamReader):
     def _end(self) -> bytes:
         self._ended = True
         note_end(self.outcome)
-        ending = self._chunk({}, chat_reply.finish_reason(self.outcome))
+        ending = self._chunk({}, chat_reply.finish_reason(self.outcome, self._style))
         if self._include_usage:
             ending += data_event(
                 self._envelope | {"choices": [], "usage": chat_reply.chat_usage(self.outcome.usage)}

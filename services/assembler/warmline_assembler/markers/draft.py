@@ -2,7 +2,7 @@
 
 import msgspec
 
-from warmline.prompt.notes import note_position
+from warmline.prompt.notes import ends_in_prefill, note_position
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.layout.steps import Layout
 from warmline_assembler.learning import changes
@@ -40,7 +40,7 @@ def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmark
     shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
     bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
     end = len(prompt.history)
-    if layout.notes or (prompt.messages and prompt.messages[-1].get("role") == "assistant"):
+    if layout.notes or ends_in_prefill(prompt.messages):
         # Notes go here, and a prefill comes back as part of a longer reply.
         last = note_position(prompt.messages)
         while end and last is not None and prompt.history[end - 1].message > last:
