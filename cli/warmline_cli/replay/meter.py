@@ -10,7 +10,6 @@ import httpx
 from warmline.clock import Clock
 from warmline.jsonio import Json
 from warmline.models.prices import PriceList, Rates
-from warmline.models.profiles import profile_for
 from warmline.settings import Settings
 from warmline.settings.upstreams import Upstream
 from warmline_cli import simulator
@@ -18,11 +17,12 @@ from warmline_cli.replay import replies
 from warmline_cli.replay.player import current_call
 from warmline_cli.simulator import Flavour, Reply, SimulatedProvider, ToolCall, Usage
 from warmline_cli.simulator.cache import Cache, bill_markers
-from warmline_cli.simulator.claude_prompt import TTLS
+from warmline_cli.simulator.facts import facts_for
 from warmline_cli.simulator.formats.answer import output_tokens, within_limit
 from warmline_cli.simulator.prompt import Marker, Prompt
+from warmline_cli.simulator.reading.claude import TTLS
+from warmline_cli.simulator.reading.thinking import Binding
 from warmline_cli.simulator.rules import Dialect
-from warmline_cli.simulator.thinking import Binding
 
 ARRIVED, NO_CACHING = "arrived", "none"
 AUTOMATIC = {"automatic_5m": "5m", "automatic_1h": "1h"}
@@ -125,7 +125,7 @@ class _Provider(SimulatedProvider):
         prompt, cache, now = copy(sent), self._automatic[policy], self.clock()
         block, ttl = sent.last_markable, TTLS[AUTOMATIC[policy]]
         prompt.markers = [] if block is None else [Marker(block, ttl)]
-        usage, writes = bill_markers(cache, prompt, profile_for(model).min_tokens, self.rules, now)
+        usage, writes = bill_markers(cache, prompt, facts_for(model).min_tokens, self.rules, now)
         cache.store(writes, now, now + self.rules.readable_after)
         return usage
 

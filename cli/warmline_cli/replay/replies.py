@@ -12,7 +12,7 @@ from warmline import jsonio
 from warmline.dialects.shapes import as_objects
 from warmline.jsonio import Json
 from warmline.trace import Call
-from warmline_cli.simulator.claude_prompt import blocks_of
+from warmline_cli.simulator.reading.claude import blocks_of
 
 _THINKING_PLACES = ("content", "reasoning_details", "thinking_blocks")
 

@@ -14,7 +14,7 @@ from warmline.jsonio import Json, dumps, loads
 from warmline_cli.simulator import hosting
 from warmline_cli.simulator.exchange import Exchange, Message, Receive, Received, Send, json_headers
 from warmline_cli.simulator.formats import FORMATS, Format
-from warmline_cli.simulator.formats.answer import Answer, output_tokens, within_limit
+from warmline_cli.simulator.formats.answer import Answer, output_limit, output_tokens, within_limit
 from warmline_cli.simulator.ledger import Bill, Ledger
 from warmline_cli.simulator.prompt import Usage
 from warmline_cli.simulator.rules import Dialect, Flavour, Quirks, Rules
@@ -101,9 +101,8 @@ class SimulatedProvider(Ledger):
                 raise TooLarge("the request is larger than 32 MB")
             request.body = loads(request.raw)
             if path != request.path:
-                return await exchange.respond(
-                    200, {"input_tokens": self.count_tokens(request.headers, request.body)}
-                )
+                tokens = self.count_tokens(request.headers, request.body)
+                return await exchange.respond(200, {"input_tokens": tokens})
             await self._generate(exchange, dialect)
         except WarmlineError as error:
             await _fail(exchange, FORMATS[dialect or "messages"], Fail(error.status, str(error)))
@@ -136,9 +135,7 @@ class SimulatedProvider(Ledger):
     def _answer(self, request: Received, bill: Bill, wanted: Reply | str) -> Answer:
         body, on_openrouter = request.body, self.flavour == "openrouter"
         reply = within_limit(Reply(wanted) if isinstance(wanted, str) else wanted, body)
-        signature = (
-            bill.binding.sign(reply.thinking) if bill.binding and body.get("max_tokens") != 0 else None
-        )
+        signature = bill.binding.sign(reply.thinking) if bill.binding and output_limit(body) != 0 else None
         usage = replace(bill.usage, output=output_tokens(reply, thinks=bool(signature)))
         return Answer(
             request=body,

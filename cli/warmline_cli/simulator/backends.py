@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps
 from warmline_cli.simulator.cache import Cache
-from warmline_cli.simulator.openrouter import opening_hash
+from warmline_cli.simulator.reading.openrouter import opening_hash
 
 NAMES = ("Anthropic", "Google", "Amazon Bedrock", "Azure")
 STICKY_SECONDS = 600

@@ -7,11 +7,13 @@ response begins. Either way its lifetime counts from the start of the request.
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
-from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR, HOUR, Marker, Prefix, Prompt, Usage
+from warmline_cli.simulator.prompt import FIVE_MINUTES, HOUR, Marker, Prefix, Prompt, Usage
+from warmline_cli.simulator.reading.openai import SYSTEM_ROLES
 from warmline_cli.simulator.rules import Rules
 
-LOOKBACK = 20
+LOOKBACK, MAX_WRITES, MAX_BREAKPOINTS_TRIED = 20, 4, 50
 MAX_ENTRIES = 200_000
 NOTHING = Prefix(b"", 0, 0)
 
@@ -90,14 +92,21 @@ def _lookback(prompt: Prompt, marker: Marker) -> Iterator[Prefix]:
 
 
 def bill_breakpoints(
-    cache: Cache, prompt: Prompt, tried: list[Prefix], written: list[Prefix], minimum: int, now: float
+    cache: Cache, prompt: Prompt, implicit: bool, ttl: int, minimum: int, now: float
 ) -> tuple[Usage, Writes]:
-    """GPT-5.6 and later: only the given ends are tried, with no search backwards from a breakpoint."""
+    """GPT-5.6 and later: only certain ends are tried, with no search backwards from a breakpoint."""
+    marked = [prompt.prefixes[marker.block] for marker in prompt.markers]
+    tried, written = marked[:2] + marked[-MAX_BREAKPOINTS_TRIED:], marked[-MAX_WRITES:]
+    if implicit:
+        newest = [end for role, end in prompt.ends if role in ("user", "tool")][-1:]
+        opening = list(takewhile(lambda end: end[0] in SYSTEM_ROLES, prompt.ends))
+        tried += newest + [end for _, end in opening[-1:] + prompt.ends[-LOOKBACK - 1 :]]
+        written = marked[1 - MAX_WRITES :] + newest
     hit = cache.longest(tried, now)
     cache.renew(hit.key, now)
     fresh = [prefix for prefix in written if prefix.tokens > hit.tokens and prefix.tokens >= minimum]
     end = max(prefix.tokens for prefix in [hit, *fresh])
-    return Usage(prompt.tokens - end, hit.tokens, end - hit.tokens), {p.key: HALF_HOUR for p in fresh}
+    return Usage(prompt.tokens - end, hit.tokens, end - hit.tokens), {p.key: ttl for p in fresh}
 
 
 def bill_automatically(

@@ -1,22 +1,19 @@
 """The provider's core: accepts or refuses a request and bills it. No I/O, and it is handed the time."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.models.profiles import profile_for
-from warmline_cli.simulator import claude_checks, claude_prompt, openai_prompt, openrouter, thinking
 from warmline_cli.simulator.backends import Backends
 from warmline_cli.simulator.cache import Cache, Writes, bill_automatically, bill_breakpoints, bill_markers
-from warmline_cli.simulator.openai_prompt import OpenAIPrompt
+from warmline_cli.simulator.facts import Caching, facts_for
 from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR, HOUR, Marker, Prompt, Usage
+from warmline_cli.simulator.reading import claude, claude_checks, openai, openrouter, thinking
 from warmline_cli.simulator.rules import Dialect, Flavour, Quirks, Rules
 
-COARSE_INTERVALS = re.compile(r"gpt-5[-.]5")
 UNKNOWN_TO_ANTHROPIC = ("session_id", "provider", "prompt_cache_key", "stream_options")
 UNKNOWN_TO_OPENAI = ("session_id", "provider", "cache_control", "thinking")
 
@@ -32,14 +29,15 @@ class Bill:
 
 
 @dataclass(frozen=True, slots=True)
-class ClaudePrompt:
+class Reading:
     prompt: Prompt
-    dropped: list[Json]
-    binding: thinking.Binding | None
+    caching: Caching
+    dropped: list[Json] = field(default_factory=list)
+    binding: thinking.Binding | None = None
 
 
 class Ledger:
-    """Header names are expected in lower case."""
+    """Raises `InvalidRequest` where a provider gives a 400. Header names are expected in lower case."""
 
     def __init__(
         self,
@@ -67,19 +65,15 @@ class Ledger:
                 backend, session = self._backends.for_openrouter(body, headers, account, now)
             else:
                 backend, session = self._backends.for_relay(body), None
-        usage, writes = self._charge(backend.cache, reading, body, now)
+            usage, writes = self._charge(backend.cache, reading, body, now)
         if session and (session.named or usage.read or writes):
             self._backends.stick(session, backend, now)
         begin = partial(backend.cache.store, writes, now, now + self.rules.readable_after)
-        if isinstance(reading, ClaudePrompt):
-            return Bill(usage, backend.name, begin, reading.dropped, reading.binding, reading.prompt)
-        return Bill(usage, backend.name, begin, [], None, None)
+        marked_prompt = reading.prompt if reading.caching == "markers" else None
+        return Bill(usage, backend.name, begin, reading.dropped, reading.binding, marked_prompt)
 
-    def _read(
-        self, dialect: Dialect, headers: Mapping[str, str], body: Json, account: str
-    ) -> ClaudePrompt | OpenAIPrompt:
-        on_openrouter = self.flavour == "openrouter"
-        takes_markers = profile_for(body["model"]).takes_markers
+    def _read(self, dialect: Dialect, headers: Mapping[str, str], body: Json, account: str) -> Reading:
+        on_openrouter, caching = self.flavour == "openrouter", facts_for(body["model"]).caching
         if dialect == "messages":
             _refuse_fields(body, () if on_openrouter else UNKNOWN_TO_ANTHROPIC)
             claude_checks.check_parameters(body, headers.get("anthropic-version", ""))
@@ -88,13 +82,16 @@ class Ledger:
         if (body.get("stream_options") or {}).get("include_usage") and not body.get("stream"):
             raise InvalidRequest("stream_options: only allowed when stream is true")
         if dialect == "responses":
-            messages = openai_prompt.messages_of_responses(body)
-        elif on_openrouter and takes_markers:
+            messages = openai.messages_of_responses(body)
+        elif on_openrouter and caching == "markers":
             return _read_claude(openrouter.as_messages(body), [], account)
         else:
             messages = body["messages"]
-            openai_prompt.check_tool_pairs(messages)
-        return openai_prompt.read(body, messages, account, converts_markers=on_openrouter)
+            openai.check_tool_pairs(messages)
+        prompt = openai.read(body, messages, account, converts_markers=on_openrouter)
+        if caching == "markers":
+            caching = "none" if facts_for(body["model"]).maker == "anthropic" else "automatic"
+        return Reading(prompt, caching)
 
     def _apply_quirks(self, prompt: Prompt) -> None:
         if self.quirks.refuse_markers and prompt.markers:
@@ -107,32 +104,30 @@ class Ledger:
             prompt.markers = []
 
     def _check_length(self, prompt: Prompt, model: str) -> None:
-        window = self.rules.context_window or profile_for(model).context_window
+        window = self.rules.context_window or facts_for(model).context_window
         if prompt.tokens > window:
             raise InvalidRequest(f"prompt is too long: {prompt.tokens} tokens > {window} maximum")
 
-    def _charge(
-        self, cache: Cache, reading: ClaudePrompt | OpenAIPrompt, body: Json, now: float
-    ) -> tuple[Usage, Writes]:
-        prompt, profile = reading.prompt, profile_for(body["model"])
-        minimum = profile.min_tokens if self.rules.min_tokens is None else self.rules.min_tokens
-        if isinstance(reading, ClaudePrompt):
-            return bill_markers(cache, prompt, minimum, self.rules, now)
-        if profile.family == "claude":
-            return Usage(prompt.tokens), {}
-        if profile.family == "openai" and profile.charges_writes:
-            return bill_breakpoints(cache, prompt, *reading.breakpoints(), minimum, now)
-        interval = 2048 if COARSE_INTERVALS.search(body["model"]) else 128
-        ttl = HALF_HOUR if body.get("prompt_cache_retention") == "24h" else FIVE_MINUTES
-        return bill_automatically(cache, prompt, interval, ttl, minimum, now)
+    def _charge(self, cache: Cache, reading: Reading, body: Json, now: float) -> tuple[Usage, Writes]:
+        prompt, facts = reading.prompt, facts_for(body["model"])
+        minimum = facts.min_tokens if self.rules.min_tokens is None else self.rules.min_tokens
+        match reading.caching:
+            case "markers":
+                return bill_markers(cache, prompt, minimum, self.rules, now)
+            case "breakpoints":
+                implicit = (body.get("prompt_cache_options") or {}).get("mode") != "explicit"
+                return bill_breakpoints(cache, prompt, implicit, facts.lifetime, minimum, now)
+            case "automatic":
+                ttl = HALF_HOUR if body.get("prompt_cache_retention") == "24h" else facts.lifetime
+                return bill_automatically(cache, prompt, facts.step, ttl, minimum, now)
+        return Usage(prompt.tokens), {}
 
 
-def _read_claude(body: Json, betas: list[str], account: str) -> ClaudePrompt:
-    turns = claude_prompt.turns_of(body)
+def _read_claude(body: Json, betas: list[str], account: str) -> Reading:
+    turns = claude.turns_of(body)
     claude_checks.check_conversation(body, turns, betas)
     turns, dropped, binding = thinking.verify(body, turns)
-    prompt = claude_prompt.read(body, turns, betas, account)
-    return ClaudePrompt(prompt, dropped, binding)
+    return Reading(claude.read(body, turns, betas, account), "markers", dropped, binding)
 
 
 def _betas(headers: Mapping[str, str]) -> list[str]:

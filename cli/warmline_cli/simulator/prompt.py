@@ -44,6 +44,7 @@ class Prompt:
         self.blocks: list[bytes] = []
         self.prefixes: list[Prefix] = []
         self.markers: list[Marker] = []
+        self.ends: list[tuple[str, Prefix]] = []  # Each OpenAI message's role, and where it ends.
         self.last_markable: int | None = None  # Where a top-level `cache_control` lands.
         self._hash = xxh3_128(self.scope)
         self._size = 0

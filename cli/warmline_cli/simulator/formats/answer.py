@@ -27,15 +27,17 @@ class Answer:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
+def output_limit(request: Json) -> int | None:
+    limits = (request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+    return next((limit for limit in limits if isinstance(limit, int)), None)
+
+
 def within_limit(reply: Reply, request: Json) -> Reply:
     """The reply with its reason for stopping, cut off at the request's output limit."""
-    limits = (request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
-    limit = next((limit for limit in limits if isinstance(limit, int)), None)
-    text = reply.text.encode()
+    limit, text = output_limit(request), reply.text.encode()
     if limit == 0 or (limit and len(text) > limit * BYTES_PER_TOKEN):
-        return Reply(
-            text[: limit * BYTES_PER_TOKEN].decode(errors="ignore"), (), "max_tokens", reply.thinking
-        )
+        kept = text[: limit * BYTES_PER_TOKEN].decode(errors="ignore")
+        return Reply(kept, (), "max_tokens", reply.thinking)
     return replace(reply, stop=reply.stop or ("tool_use" if reply.tool_calls else "end_turn"))
 
 

@@ -39,9 +39,8 @@ def stream(answer: Answer) -> Iterator[bytes]:
     message = whole(answer)
     usage = message["usage"]
     so_far = {name: value for name, value in usage.items() if name != "cost"} | {"output_tokens": 1}
-    yield named_event(
-        "message_start", message=message | {"content": [], "stop_reason": None, "usage": so_far}
-    )
+    begun: Json = {"content": [], "stop_reason": None, "usage": so_far}
+    yield named_event("message_start", message=message | begun)
     yield named_event("ping")
     for index, block in enumerate(message["content"]):
         empty, deltas = _in_deltas(block)
@@ -50,9 +49,8 @@ def stream(answer: Answer) -> Iterator[bytes]:
             yield named_event("content_block_delta", index=index, delta=delta)
         yield named_event("content_block_stop", index=index)
     usage.pop("cache_creation", None)
-    yield named_event(
-        "message_delta", delta={"stop_reason": answer.reply.stop, "stop_sequence": None}, usage=usage
-    )
+    ending = {"stop_reason": answer.reply.stop, "stop_sequence": None}
+    yield named_event("message_delta", delta=ending, usage=usage)
     yield named_event("message_stop")
 
 

@@ -43,22 +43,14 @@ def stream_error(status: int, message: str) -> bytes:
 def _output(answer: Answer) -> Iterator[Json]:
     if text := answer.reply.text:
         content = [{"type": "output_text", "text": text, "annotations": []}]
-        yield {
-            "type": "message",
-            "id": new_id("msg"),
-            "role": "assistant",
-            "status": "completed",
-            "content": content,
-        }
+        yield _item("message", "msg", role="assistant", content=content)
     for call in answer.reply.tool_calls:
-        function = {"name": call.name, "arguments": dumps(call.arguments).decode()}
-        yield {
-            "type": "function_call",
-            "id": new_id("fc"),
-            "call_id": call.id,
-            "status": "completed",
-            **function,
-        }
+        arguments = dumps(call.arguments).decode()
+        yield _item("function_call", "fc", call_id=call.id, name=call.name, arguments=arguments)
+
+
+def _item(kind: str, prefix: str, **fields: object) -> Json:
+    return {"type": kind, "id": new_id(prefix), "status": "completed", **fields}
 
 
 def _events(response: Json) -> Iterator[Event]:

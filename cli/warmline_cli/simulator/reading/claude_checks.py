@@ -2,8 +2,8 @@
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.models.profiles import profile_for
-from warmline_cli.simulator.claude_prompt import IGNORES_SYSTEM_MESSAGES, THINKING, Turn, last_question
+from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.reading.claude import THINKING, Turn, last_question
 
 CLEAR_AT_BETA = "mid-conversation-system-clear-at-2026-08-21"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
@@ -17,7 +17,7 @@ def check_parameters(body: Json, version: str) -> None:
     for name, default in DEFAULT_SAMPLING.items():
         if name in body and version >= NO_SAMPLING_SINCE:
             raise InvalidRequest(f"{name}: not supported with anthropic-version {version}")
-        if body.get(name, default) != default and profile_for(body["model"]).fixed_sampling:
+        if body.get(name, default) != default and not facts_for(body["model"]).takes_sampling:
             raise InvalidRequest(f"{name}: not supported on this model")
     if body["max_tokens"] == 0:
         conflicts = {
@@ -42,7 +42,7 @@ def check_conversation(body: Json, turns: list[Turn], betas: list[str]) -> None:
             _check_system_message(turns, index, model, betas)
         elif turn.role not in ("user", "assistant"):
             raise InvalidRequest(f"messages.{turn.number}: Unexpected role {turn.role!r}")
-    if turns[-1].role == "assistant" and profile_for(model).adaptive_thinking:
+    if turns[-1].role == "assistant" and not facts_for(model).takes_prefill:
         raise InvalidRequest("This model does not support assistant message prefill.")
     _check_tool_pairs(turns)
     if thinking.get("type") == "enabled":
@@ -52,7 +52,7 @@ def check_conversation(body: Json, turns: list[Turn], betas: list[str]) -> None:
 def _check_system_message(turns: list[Turn], index: int, model: str, betas: list[str]) -> None:
     turn = turns[index]
     where = f"messages.{turn.number}"
-    if not (profile_for(model).system_messages or IGNORES_SYSTEM_MESSAGES.search(model)):
+    if facts_for(model).system_messages == "refused":
         raise InvalidRequest(f"{where}: role 'system' is not supported on this model")
     if index == 0 or turns[index - 1].role == "assistant":
         raise InvalidRequest(f"{where}: a system message must follow a user turn")

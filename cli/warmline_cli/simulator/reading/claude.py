@@ -1,20 +1,20 @@
 """Reads a Messages request into a prompt, and enforces the rules for markers."""
 
-import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.facts import Facts, facts_for
 from warmline_cli.simulator.prompt import FIVE_MINUTES, HOUR, Marker, Prompt, media
 
 MAX_MARKERS = 4
 THINKING = ("thinking", "redacted_thinking")
 TTLS = {"5m": FIVE_MINUTES, "1h": HOUR}
-FORGETS_THINKING = re.compile(r"claude-3|haiku-4|(sonnet-4(?![-.][6-9]\b)|opus-4(?![-.][5-9]\b))")
-IGNORES_SYSTEM_MESSAGES = re.compile(r"sonnet-5(?![-.]\d\b)")
 
 
 class Turn(Struct, frozen=True, gc=False):
@@ -42,12 +42,8 @@ def turns_of(body: Json) -> list[Turn]:
 
 def last_question(turns: list[Turn]) -> int:
     """The number of the newest user turn that is not part of a tool round."""
-    asked = (t for t in reversed(turns) if t.role == "user" and not any(map(_is_result, t.blocks)))
-    return next((turn.number for turn in asked), -1)
-
-
-def _is_result(block: Json) -> bool:
-    return bool(block["type"] == "tool_result")
+    asked = (t for t in turns if t.role == "user" and all(b["type"] != "tool_result" for b in t.blocks))
+    return max((turn.number for turn in asked), default=-1)
 
 
 def unmarked(block: Json) -> Json:
@@ -79,7 +75,7 @@ def read(body: Json, turns: list[Turn], betas: list[str], account: str) -> Promp
         choice.get("type", "auto"), choice.get("name"), bool(choice.get("disable_parallel_tool_use"))
     )
     prompt.depend_on(output.get("effort") or "high")
-    for turn in _visible(turns, body["model"]):
+    for turn in _visible(turns, facts_for(body["model"])):
         _add(prompt, turn)
 
     if body.get("cache_control") and prompt.last_markable is not None:
@@ -88,20 +84,16 @@ def read(body: Json, turns: list[Turn], betas: list[str], account: str) -> Promp
     return prompt
 
 
-def _visible(turns: list[Turn], model: str) -> list[Turn]:
+def _visible(turns: list[Turn], facts: Facts) -> Iterator[Turn]:
     """What the model is shown: no cleared system messages and, on older models, no finished thinking."""
     last_user = max((turn.number for turn in turns if turn.role == "user"), default=-1)
-    turns = [turn for turn in turns if not (turn.clear_at and turn.number < last_user)]
-    if IGNORES_SYSTEM_MESSAGES.search(model):
-        turns = [turn for turn in turns if turn.role != "system"]
-    if FORGETS_THINKING.search(model):
-        question = last_question(turns)
-        turns = [without_thinking(turn) if turn.number < question else turn for turn in turns]
-    return turns
-
-
-def without_thinking(turn: Turn) -> Turn:
-    return Turn(turn.number, turn.role, [b for b in turn.blocks if b["type"] not in THINKING], turn.clear_at)
+    forgotten_before = -1 if facts.keeps_thinking else last_question(turns)
+    for turn in turns:
+        is_ignored = turn.role == "system" and facts.system_messages == "ignored"
+        if is_ignored or (turn.clear_at and turn.number < last_user):
+            continue
+        forgets = turn.number < forgotten_before
+        yield replace(turn, blocks=[b for b in turn.blocks if b["type"] not in THINKING]) if forgets else turn
 
 
 def _add(prompt: Prompt, turn: Turn) -> None:
@@ -115,9 +107,8 @@ def _add(prompt: Prompt, turn: Turn) -> None:
             prompt.last_markable = len(prompt.blocks) - 1
         if block.get("cache_control"):
             if not markable:
-                raise InvalidRequest(
-                    f"cache_control cannot be set on {'this' if content else 'an empty'} {kind} block"
-                )
+                which = "this" if content else "an empty"
+                raise InvalidRequest(f"cache_control cannot be set on {which} {kind} block")
             prompt.mark(_ttl(block["cache_control"]))
 
 
@@ -131,11 +122,8 @@ def _content(block: Json) -> bytes:
         return b"<thinking>" + str.encode(block["thinking"])
     fields = unmarked(block)
     nested = fields.pop("content") if kind == "tool_result" else []
-    if any(
-        item.get("cache_control")
-        for item in (*nested, *(block.get("citations") or ()))
-        if isinstance(item, dict)
-    ):
+    inside = (*nested, *(block.get("citations") or ()))
+    if any(isinstance(item, dict) and item.get("cache_control") for item in inside):
         raise InvalidRequest(f"cache_control cannot be set inside a {kind} block; set it on the block itself")
     return dumps(fields) + b"\0".join(map(_content, nested))
 

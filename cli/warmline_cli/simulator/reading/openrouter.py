@@ -3,9 +3,9 @@
 from xxhash import xxh3_64_hexdigest
 
 from warmline.jsonio import Json, dumps, loads
-from warmline.models.profiles import profile_for
-from warmline_cli.simulator.claude_prompt import blocks_of, unmarked
-from warmline_cli.simulator.openai_prompt import SYSTEM_ROLES
+from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.reading.claude import blocks_of, unmarked
+from warmline_cli.simulator.reading.openai import SYSTEM_ROLES
 
 
 def opening_hash(body: Json) -> str:
@@ -19,7 +19,7 @@ def opening_hash(body: Json) -> str:
 
 def as_messages(body: Json) -> Json:
     """The Messages request that a Chat request becomes."""
-    keeps_system_messages = profile_for(body["model"]).system_messages
+    keeps_system_messages = facts_for(body["model"]).system_messages == "followed"
     system: list[Json] = []
     messages: list[Json] = []
     for message in body["messages"]:

@@ -13,8 +13,8 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.models.profiles import profile_for
-from warmline_cli.simulator.claude_prompt import THINKING, Turn, blocks_of, unmarked
+from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.reading.claude import THINKING, Turn, blocks_of, unmarked
 
 ISSUER = "simulated"
 _ignoring_key_order = Encoder(order="sorted", decimal_format="number").encode
@@ -29,20 +29,15 @@ class Binding(NamedTuple):
         return ".".join((ISSUER, *self, _digest(".".join((*self, thought)))))
 
 
-class Verified(NamedTuple):
-    turns: list[Turn]  # Without the blocks that were dropped.
-    dropped: list[Json]  # The reply's `input_transformations`.
-    binding: Binding | None  # For the reply's own thinking, if thinking is on.
-
-
 def _is_on(body: Json) -> bool:
     return bool((body.get("thinking") or {}).get("type", "disabled") != "disabled")
 
 
-def verify(body: Json, turns: list[Turn]) -> Verified:
+def verify(body: Json, turns: list[Turn]) -> tuple[list[Turn], list[Json], Binding | None]:
+    """The turns without the blocks that are dropped, a report of those, and the binding of the reply."""
     if not _is_on(body) and not any(block["type"] in THINKING for turn in turns for block in turn.blocks):
-        return Verified(turns, [], None)
-    model, binds = _digest(body["model"]), profile_for(body["model"]).binds_thinking
+        return turns, [], None
+    model, binds = _digest(body["model"]), facts_for(body["model"]).binds_thinking
     prefix = xxh3_64(_canonical("", [*(body.get("tools") or ()), *blocks_of(body.get("system") or ())]))
     previous = ""
     kept: list[Turn] = []
@@ -66,7 +61,7 @@ def verify(body: Json, turns: list[Turn]) -> Verified:
         kept.append(Turn(turn.number, turn.role, blocks, turn.clear_at))
         if binds:
             prefix.update(_canonical(turn.role + (turn.clear_at or ""), blocks))
-    return Verified(kept, dropped, Binding(model, prefix.hexdigest(), previous) if _is_on(body) else None)
+    return kept, dropped, Binding(model, prefix.hexdigest(), previous) if _is_on(body) else None
 
 
 def _signed_binding(block: Json, path: str) -> Binding | None:
