@@ -83,9 +83,10 @@ def quote(jobs: Sequence[Job], settings: Settings, ttl: str) -> str:
             unpriced.add(job.prompt.model)
     answers, tokens = sum(job.wants_answer for job in jobs), sum(job.tokens for job in jobs)
     missing = f" No price is known for {', '.join(map(repr, sorted(unpriced)))}." if unpriced else ""
+    cost = "unknown" if unpriced and not usd else f"up to ${usd:,.4f} at list prices"
     return (
         f"Prompts to cache: {len(jobs)} (about {tokens:,} tokens). Answers to store: {answers}.\n"
-        f"Estimated cost: up to ${usd:,.4f} at list prices.{missing}"
+        f"Estimated cost: {cost}.{missing}"
     )
 
 

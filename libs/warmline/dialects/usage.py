@@ -3,14 +3,19 @@
 from decimal import Decimal
 from typing import TypeGuard
 
-from warmline.dialects.shapes import as_count, as_object, as_objects
+from warmline.dialects.shapes import as_count, as_object, as_objects, as_text
 from warmline.jsonio import Json
+from warmline.models.prices import prompt_tokens
 from warmline.v1.common_pb2 import Usage
 
 _MESSAGES_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens", "num_cached_tokens")
 _WRITES = ("cache_write_tokens", "cache_creation_input_tokens", "created_cache_tokens")
+_STANDARD_TERMS = ("standard", "default", "auto", "on_demand", "global", "not_available", "unspecified")
+_SERVER_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
+_LONGEST_NAME = 128
 _MAX_COST = 1_000_000
+_TICKS_PER_DOLLAR = 10**10
 
 
 def read_usage(document: Json, *, cache_is_inside_input: bool) -> Usage | None:
@@ -24,15 +29,16 @@ def read_usage(document: Json, *, cache_is_inside_input: bool) -> Usage | None:
     elif counts or "prompt_n" in timings:
         usage = _openai(counts, timings)
     elif metadata := as_object(document.get("usageMetadata")):
-        usage = _gemini(metadata)
+        return _gemini(metadata, document)
     else:
         return None
-    if _is_cost(cost := counts.get("cost")):
-        # With the user's own provider key, OpenRouter's `cost` is only its fee.
-        billed_upstream = counts.get("is_byok") and as_object(counts.get("cost_details")).get(
-            "upstream_inference_cost"
-        )
-        usage.cost_usd = sum(float(part) for part in (cost, billed_upstream) if _is_cost(part))
+    usage.service_tier = _term(counts.get("service_tier") or document.get("service_tier"))
+    usage.speed, usage.region = _term(counts.get("speed")), _term(counts.get("inference_geo"))
+    for other in usage.other_models:
+        other.region = usage.region
+    _note_server_tools(usage, counts, document)
+    if (cost := _stated_cost(counts)) is not None:
+        usage.cost_usd = cost
     return usage
 
 
@@ -46,29 +52,82 @@ def merge_counts(earlier: Json, later: Json) -> Json:
     }
 
 
-def _is_cost(value: object) -> TypeGuard[int | Decimal]:
-    return isinstance(value, int | Decimal) and not isinstance(value, bool) and 0 <= value < _MAX_COST
+def _term(value: object) -> str:
+    """A tier, speed or region; empty for the standard one."""
+    name = as_text(value)[:_LONGEST_NAME].lower().removeprefix("on_demand_")
+    return "" if name in _STANDARD_TERMS else name
+
+
+def _note_server_tools(usage: Usage, counts: Json, document: Json) -> None:
+    uses = as_object(counts.get("server_tool_use"))
+    parts = as_objects(document.get("output") or document.get("content"))
+    ran = [part for part in parts if part.get("type") in (*_SERVER_CALLS, "server_tool_use", "mcp_tool_use")]
+    usage.web_searches = as_count(uses.get("web_search_requests")) or sum(
+        part["type"] == "web_search_call" and as_object(part.get("action")).get("type") in (None, "search")
+        for part in ran  # Opening a page is free.
+    )
+    if not counts.get("iterations") and (ran or as_count(*uses.values())):
+        usage.summed = True
+
+
+def _stated_cost(counts: Json) -> float | None:
+    if _is_cost(cost := counts.get("cost")):
+        # With the user's own provider key, OpenRouter's `cost` is only its fee.
+        billed_upstream = counts.get("is_byok") and as_object(counts.get("cost_details")).get(
+            "upstream_inference_cost"
+        )
+        return sum(float(part) for part in (cost, billed_upstream) if _is_cost(part))
+    if _is_cost(ticks := counts.get("cost_in_usd_ticks"), _MAX_COST * _TICKS_PER_DOLLAR):
+        return float(ticks) / _TICKS_PER_DOLLAR
+    return None
+
+
+def _is_cost(value: object, limit: int = _MAX_COST) -> TypeGuard[int | Decimal]:
+    return isinstance(value, int | Decimal) and not isinstance(value, bool) and 0 <= value < limit
 
 
 def _messages(counts: Json) -> Usage:
-    # The top level leaves compaction out; `iterations` has every step.
-    steps = as_objects(counts.get("iterations")) or [counts]
+    """The top level leaves out compaction and other models; `iterations` has every step."""
+    steps = as_objects(counts.get("iterations"))
+    fallback = next((_model(step) for step in steps if step.get("type") == "fallback_message"), "")
+    own: list[Json] = []
+    others: dict[str, list[Json]] = {}
+    for step in steps:
+        has_declined = fallback and step.get("type") == "message" and _model(step) not in ("", fallback)
+        if step.get("type") != "advisor_message" and not has_declined:
+            own.append(step)
+        elif not has_declined or as_count(step.get("output_tokens")):  # To decline at once is free.
+            others.setdefault(_model(step), []).append(step)
+    usage = _sum_of(own or [counts], counts, fallback)
+    usage.other_models.extend(_sum_of(theirs, {}, model) for model, theirs in others.items())
+    return usage
+
+
+def _model(step: Json) -> str:
+    return as_text(step.get("model"))[:_LONGEST_NAME]
+
+
+def _sum_of(steps: list[Json], top: Json, model: str) -> Usage:
     splits = [as_object(step.get("cache_creation")) for step in steps]
     if not any(splits):
-        splits = [as_object(counts.get("cache_creation"))]
+        splits = [as_object(top.get("cache_creation"))]
     plain, read, written = (_total(steps, key) for key in _MESSAGES_INPUTS)
     hour = _total(splits, "ephemeral_1h_input_tokens")
     written = written or hour + _total(splits, "ephemeral_5m_input_tokens")
-    return Usage(
+    usage = Usage(
         plain_tokens=plain,
         read_tokens=read,
         write_5m_tokens=max(written - hour, 0),
         write_1h_tokens=min(hour, written),
         output_tokens=_total(steps, "output_tokens"),
-        cache_reported=bool(read or written)
-        or any(counts.get(key) is not None for key in _MESSAGES_INPUTS[1:]),
+        cache_reported=bool(read or written) or any(top.get(key) is not None for key in _MESSAGES_INPUTS[1:]),
         ttl_reported=any(splits),
+        summed=len(steps) > 1,
+        served_model=model,
     )
+    if usage.summed and steps[0].get("type") != "compaction":  # Its counts are not the prompt's size.
+        usage.context_tokens = sum(as_count(steps[0].get(key)) for key in _MESSAGES_INPUTS)
+    return usage
 
 
 def _total(rows: list[Json], key: str) -> int:
@@ -82,8 +141,14 @@ def _openai(counts: Json, timings: Json) -> Usage:
     read, written = as_count(*reads), as_count(*writes)
     prompt = as_count(counts.get("prompt_tokens"), counts.get("input_tokens"))
     prompt = prompt or read + as_count(timings.get("prompt_n"), counts.get("prompt_cache_miss_tokens"))
-    if max(read, written) > prompt:  # A relay that passes on Anthropic's count, which leaves the cache out.
-        prompt += read + written
+    output = as_count(
+        counts.get("completion_tokens"), counts.get("output_tokens"), timings.get("predicted_n")
+    )
+    total = as_count(counts.get("total_tokens"))
+    output_details = as_object(counts.get("completion_tokens_details") or counts.get("output_tokens_details"))
+    reasoning = as_count(output_details.get("reasoning_tokens"), counts.get("reasoning_tokens"))
+    if max(read, written) > prompt or reasoning != total - prompt - output == read + written:
+        prompt += read + written  # A relay that passes on Anthropic's count, which leaves the cache out.
     elif read + written > prompt:  # Gemini counts what it has just written as read too.
         written = max(written - read, 0)
     split = as_object(details.get("cache_creation_token_details") or details.get("cache_creation"))
@@ -93,12 +158,17 @@ def _openai(counts: Json, timings: Json) -> Usage:
         read_tokens=read,
         write_5m_tokens=written - hour,
         write_1h_tokens=hour,
-        output_tokens=as_count(
-            counts.get("completion_tokens"), counts.get("output_tokens"), timings.get("predicted_n")
-        ),
+        output_tokens=output + _reasoning_left_out(prompt, output, reasoning, total),
         cache_reported=any(figure is not None for figure in reads + writes),
         ttl_reported=bool(split),
     )
+
+
+def _reasoning_left_out(prompt: int, output: int, reasoning: int, total: int) -> int:
+    """xAI and Gemini count reasoning in the total only, and Gemini does not name it."""
+    if prompt and (rest := total - prompt - output) > 0:
+        return min(rest, reasoning or rest)
+    return reasoning if reasoning > output else 0
 
 
 def _bedrock(counts: Json) -> Usage:
@@ -107,17 +177,36 @@ def _bedrock(counts: Json) -> Usage:
             "input_tokens": counts.get("inputTokens"),
             "cache_read_input_tokens": counts.get("cacheReadInputTokens"),
             "cache_creation_input_tokens": counts.get("cacheWriteInputTokens"),
+            "cache_creation": {
+                f"ephemeral_{detail.get('ttl')}_input_tokens": detail.get("inputTokens")
+                for detail in as_objects(counts.get("cacheDetails"))
+            },
             "output_tokens": counts.get("outputTokens"),
         }
     )
 
 
-def _gemini(metadata: Json) -> Usage:
-    counts = {
-        "prompt_tokens": metadata.get("promptTokenCount"),
-        "cached_tokens": metadata.get("cachedContentTokenCount"),
-        "completion_tokens": sum(
-            as_count(metadata.get(k)) for k in ("candidatesTokenCount", "thoughtsTokenCount")
+def _gemini(metadata: Json, document: Json) -> Usage:
+    """Gemini leaves out a count that is zero."""
+    prompt, read = (
+        as_count(metadata.get("promptTokenCount")),
+        as_count(metadata.get("cachedContentTokenCount")),
+    )
+    usage = Usage(
+        plain_tokens=max(prompt - read, 0),
+        read_tokens=read,
+        output_tokens=sum(
+            as_count(metadata.get(key)) for key in ("candidatesTokenCount", "thoughtsTokenCount")
         ),
-    }
-    return _openai(counts, {})
+        cache_reported=bool(prompt),
+        service_tier=_term(metadata.get("serviceTier") or metadata.get("trafficType")),
+    )
+    if from_tools := as_count(metadata.get("toolUsePromptTokenCount")):
+        usage.summed, usage.context_tokens = True, prompt_tokens(usage)
+        usage.plain_tokens += from_tools
+    for candidate in as_objects(document.get("candidates")):
+        queries = as_object(candidate.get("groundingMetadata")).get("webSearchQueries")
+        usage.web_searches += len(queries) if type(queries) is list else 0
+    if as_text(document.get("modelVersion")).startswith("gemini-2"):  # Billed by the prompt, not the query.
+        usage.web_searches = min(usage.web_searches, 1)
+    return usage

@@ -3,9 +3,10 @@
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from warmline.models.profiles import profile_for
 from warmline.settings.stats import PriceOverride
@@ -40,12 +41,40 @@ class Rates(msgspec.Struct, frozen=True):
         return (prompt_tokens(usage) * self.input + usage.output_tokens * self.output) / 1e6
 
 
+class Quote(msgspec.Struct, frozen=True):
+    """What one call's usage is billed at."""
+
+    rates: Rates
+    extras: float = 0  # Dollars for searches, and for other models' tokens.
+    is_estimate: bool = False  # The list lacks a price that the call needs.
+    knows_reads: bool = True  # If not, reads stand at the plain price, and their saving is unknown.
+
+
+class _Listed(NamedTuple):
+    rates: Rates | None = None
+    has_read_price: bool = False
+    per_search: float | None = None
+
+
+class _Terms(NamedTuple):
+    """The keys by which the list tells a model's prices apart."""
+
+    service_tier: str = ""
+    speed: str = ""
+    processing: str = ""
+
+
 def written_tokens(usage: Usage) -> int:
     return usage.write_5m_tokens + usage.write_1h_tokens
 
 
 def prompt_tokens(usage: Usage) -> int:
     return usage.plain_tokens + usage.read_tokens + written_tokens(usage)
+
+
+def context_tokens(usage: Usage) -> int:
+    """The size of the prompt that the model read at once; zero if it is unknown."""
+    return usage.context_tokens if usage.summed else prompt_tokens(usage)
 
 
 class PriceList:
@@ -56,7 +85,39 @@ class PriceList:
         """The prices for a prompt of `tokens`, or `None` if they are unknown."""
         if override := self.override(model, upstream):
             return _completed(model, **override.model_dump())
-        return _listed_rates(model, int(at // _QUARTER_HOUR), -(-tokens // _TIER_STEP))
+        return _listed(model, at, tokens, _Terms()).rates
+
+    def quote(self, usage: Usage, model: str, upstream: str, at: float) -> Quote | None:
+        """`None` if the prices of a model that took part are unknown."""
+        model, tokens = usage.served_model or model, context_tokens(usage) or prompt_tokens(usage)
+        terms = _Terms(usage.service_tier, usage.speed, "batch" * (usage.service_tier == "batch"))
+        standard, served = _listed(model, at, tokens, _Terms()), _listed(model, at, tokens, terms)
+        rates, has_read_price = served.rates, served.has_read_price
+        if override := self.override(model, upstream):
+            rates, has_read_price = _completed(model, **override.model_dump()), True
+            if served.rates and standard.rates and standard.rates.input:  # It states the standard prices.
+                rates = _scaled(rates, served.rates.input / standard.rates.input)
+        if rates is None:
+            return None
+        profile = profile_for(model)
+        if usage.region:
+            rates = _scaled(rates, profile.regional_premium)
+        guesses_reads = bool(usage.read_tokens) and not has_read_price
+        lacks_terms = any(terms) and served == standard
+        quote = Quote(
+            rates,
+            extras=usage.web_searches * (served.per_search or 0),
+            is_estimate=guesses_reads
+            or lacks_terms
+            or (usage.web_searches > 0 and served.per_search is None),
+            knows_reads=not guesses_reads or profile.read_share is not None,
+        )
+        for other in usage.other_models:
+            if (theirs := self.quote(other, model, upstream, at)) is None:
+                return None
+            extras = quote.extras + theirs.rates.cost(other)
+            quote = replace(quote, extras=extras, is_estimate=quote.is_estimate or theirs.is_estimate)
+        return quote
 
     def rates_or_typical(self, model: str, upstream: str, at: float) -> Rates:
         """For decisions and budgets, which need a figure. Never for reports."""
@@ -92,11 +153,20 @@ def _completed(
     return Rates(input, output, input / 10 if read is None else read, write_5m, write_1h)
 
 
+def _scaled(rates: Rates, factor: float) -> Rates:
+    return Rates(*(rate * factor for rate in astuple(rates)))
+
+
 @lru_cache(maxsize=1024)
 def _listing(model: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot  # Slow to import, and not needed to start.
 
-    for name, provider in ((model, None), (model, "openrouter"), (model.rpartition("/")[2], None)):
+    for name, provider in (
+        (model, None),
+        (model, "openrouter"),
+        (model, "aws"),
+        (model.rpartition("/")[2], None),
+    ):
         try:
             return get_snapshot().find_provider_model(name, None, provider, None)[1]
         except LookupError:
@@ -104,27 +174,33 @@ def _listing(model: str) -> "ModelInfo | None":
     return None
 
 
-@lru_cache(maxsize=4096)
-def _listed_rates(model: str, quarter_hour: int, tier_steps: int) -> Rates | None:
-    if (listed := _listing(model)) is None:
-        return None
-    prices = listed.get_prices(datetime.fromtimestamp(quarter_hour * _QUARTER_HOUR, UTC))
+def _listed(model: str, at: float, tokens: int, terms: _Terms) -> _Listed:
+    return _look_up(model, int(at // _QUARTER_HOUR), -(-tokens // _TIER_STEP), terms)
 
-    def rate(name: str) -> float | None:
-        price: Any = getattr(prices, f"{name}_mtok")
+
+@lru_cache(maxsize=4096)
+def _look_up(model: str, quarter_hour: int, tier_steps: int, terms: _Terms) -> _Listed:
+    if (listed := _listing(model)) is None:
+        return _Listed()
+    prices = listed.get_prices(datetime.fromtimestamp(quarter_hour * _QUARTER_HOUR, UTC), terms._asdict())
+
+    def price_of(name: str) -> float | None:
+        price: Any = getattr(prices, name)
         if hasattr(price, "tiers"):
             passed = [tier.price for tier in price.tiers if tier_steps * _TIER_STEP > tier.start]
             price = passed[-1] if passed else price.base
         return None if price is None else float(price)
 
-    if (plain := rate("input")) is None:
-        return None
-    read = rate("cache_read")
-    return _completed(
+    plain, output, read = price_of("input_mtok"), price_of("output_mtok"), price_of("cache_read_mtok")
+    if plain is None or output is None:
+        return _Listed()
+    rates = _completed(
         model,
         plain,
-        rate("output") or 0,
-        plain if read is None else read,
-        rate("cache_write"),
-        rate("cache_write_1h"),
+        output,
+        plain * (profile_for(model).read_share or 1) if read is None else read,
+        price_of("cache_write_mtok"),
+        price_of("cache_write_1h_mtok"),
     )
+    searches = price_of("web_searches_kcount")
+    return _Listed(rates, read is not None, None if searches is None else searches / 1000)

@@ -298,6 +298,14 @@ class Usage(_message.Message):
     CACHE_REPORTED_FIELD_NUMBER: _builtins.int
     TTL_REPORTED_FIELD_NUMBER: _builtins.int
     COST_USD_FIELD_NUMBER: _builtins.int
+    SUMMED_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    WEB_SEARCHES_FIELD_NUMBER: _builtins.int
+    SERVED_MODEL_FIELD_NUMBER: _builtins.int
+    OTHER_MODELS_FIELD_NUMBER: _builtins.int
     plain_tokens: _builtins.int
     """Input billed at the plain price."""
     read_tokens: _builtins.int
@@ -311,6 +319,23 @@ class Usage(_message.Message):
     """Whether the provider split its writes by lifetime."""
     cost_usd: _builtins.float
     """The charge, where the provider states one."""
+    summed: _builtins.bool
+    """Whether the counts are sums over several sampling passes, as when a server tool ran."""
+    context_tokens: _builtins.int
+    """If they are: the size of the prompt in the first pass, or zero where that is unknown."""
+    service_tier: _builtins.str
+    """The tier that served the call, such as "flex" or "priority". Empty for the standard one."""
+    speed: _builtins.str
+    """"fast" in Claude's fast mode, else empty."""
+    region: _builtins.str
+    """The region that inference was confined to, such as "us". Empty for anywhere."""
+    web_searches: _builtins.int
+    served_model: _builtins.str
+    """The model that these tokens belong to, where it is not the one that was asked for."""
+    @_builtins.property
+    def other_models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]:
+        """What other models used within the call, such as an advisor. It is not in the counts above."""
+
     def __init__(
         self,
         *,
@@ -322,10 +347,18 @@ class Usage(_message.Message):
         cache_reported: _builtins.bool = ...,
         ttl_reported: _builtins.bool = ...,
         cost_usd: _builtins.float | None = ...,
+        summed: _builtins.bool = ...,
+        context_tokens: _builtins.int = ...,
+        service_tier: _builtins.str = ...,
+        speed: _builtins.str = ...,
+        region: _builtins.str = ...,
+        web_searches: _builtins.int = ...,
+        served_model: _builtins.str = ...,
+        other_models: _abc.Iterable[Global___Usage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cost_usd", b"cost_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cache_reported", b"cache_reported", "cost_usd", b"cost_usd", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "ttl_reported", b"ttl_reported", "write_1h_tokens", b"write_1h_tokens", "write_5m_tokens", b"write_5m_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cache_reported", b"cache_reported", "context_tokens", b"context_tokens", "cost_usd", b"cost_usd", "other_models", b"other_models", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "region", b"region", "served_model", b"served_model", "service_tier", b"service_tier", "speed", b"speed", "summed", b"summed", "ttl_reported", b"ttl_reported", "web_searches", b"web_searches", "write_1h_tokens", b"write_1h_tokens", "write_5m_tokens", b"write_5m_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cost_usd: _TypeAlias = _typing.Literal["cost_usd"]  # noqa: Y015
     _WhichOneofArgType__cost_usd: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd"]  # noqa: Y015

@@ -54,7 +54,8 @@ def _call_row(call: pb.PricedCall) -> Json:
     for nested in ("usage", "would_be", "blocks"):
         del record[nested]
     record["started_at"] = datetime.fromtimestamp(call.record.started_at, UTC).isoformat(timespec="seconds")
-    usage = {name: count for name, count in as_plain(call.record.usage).items() if name != "cost_usd"}
+    usage = as_plain(call.record.usage)
+    del usage["cost_usd"], usage["other_models"]
     return {**record, **usage, **money}
 
 

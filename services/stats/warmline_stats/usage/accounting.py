@@ -7,7 +7,7 @@
 
 from math import isclose
 
-from warmline.models.prices import PriceList, Rates, prompt_tokens, written_tokens
+from warmline.models.prices import PriceList, Quote, Rates, prompt_tokens, written_tokens
 from warmline.models.profiles import profile_for
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.stats_pb2 import LAYER_RESULT, LAYER_SEMANTIC, UsageRecord
@@ -25,31 +25,34 @@ def tally_of(record: UsageRecord, prices: PriceList) -> Tally:
     prompt, is_request = prompt_tokens(usage), not record.purpose
     if has_failed(record) and not (prompt or usage.cost_usd):
         return Tally(calls=1, requests=is_request, failed=1)
-    rates = prices.rates(record.model, record.upstream, record.started_at, prompt) if prompt else None
+    quote = prices.quote(usage, record.model, record.upstream, record.started_at) if prompt else None
     if record.layer in STORED_LAYERS:
-        return _stored_answer(record, usage, rates)
+        return _stored_answer(record, usage, quote)
+    parts = (usage, *usage.other_models)
     sums: _Sums = {
         "calls": 1,
-        "plain_tokens": usage.plain_tokens,
-        "read_tokens": usage.read_tokens,
-        "written_tokens": written_tokens(usage),
-        "output_tokens": usage.output_tokens,
+        "plain_tokens": sum(part.plain_tokens for part in parts),
+        "read_tokens": sum(part.read_tokens for part in parts),
+        "written_tokens": sum(map(written_tokens, parts)),
+        "output_tokens": sum(part.output_tokens for part in parts),
     }
     if is_request:
         sums |= _outcome(record, usage, prompt)
     if usage.HasField("cost_usd"):
         cost = usage.cost_usd
-    elif rates:
-        cost = rates.cost(usage)
-        guessed_price = record.via_relay and not prices.override(record.model, record.upstream)
+    elif quote:
+        cost = quote.rates.cost(usage) + quote.extras
+        guessed_price = quote.is_estimate or (
+            record.via_relay and not prices.override(record.model, record.upstream)
+        )
         sums["estimated"] = guessed_price or record.partial or not _cache_is_reported(usage)
     else:
         return Tally(**sums, unknown_cost=1, unknown_saving=1)
     if not is_request:
         return Tally(**sums, cost_usd=cost, gateway_usd=cost, saved_usd=-cost, added_usd=-cost)
-    if not (rates and _cache_is_reported(usage)):
+    if not (quote and quote.knows_reads and _cache_is_reported(usage)):
         return Tally(**sums, cost_usd=cost, unknown_saving=1)
-    return Tally(**sums | _savings(record, usage, rates, cost), cost_usd=cost)
+    return Tally(**sums | _savings(record, usage, quote, cost), cost_usd=cost)
 
 
 def has_failed(record: UsageRecord) -> bool:
@@ -76,11 +79,12 @@ def _outcome(record: UsageRecord, usage: pb.Usage, prompt: int) -> _Sums:
     return sums
 
 
-def _savings(record: UsageRecord, usage: pb.Usage, rates: Rates, cost: float) -> _Sums:
-    listed, prompt = rates.cost(usage), prompt_tokens(usage)
+def _savings(record: UsageRecord, usage: pb.Usage, quote: Quote, cost: float) -> _Sums:
+    rates, prompt = quote.rates, prompt_tokens(usage)
+    listed = rates.cost(usage) + quote.extras
     # A charge under the list price shrinks the saving too. One above it may hold fees, so it adds nothing.
     scale = min(cost / listed, 1) if listed else 1
-    saved = (rates.uncached_cost(usage) - listed) * scale
+    saved = (rates.uncached_cost(usage) - rates.cost(usage)) * scale
     sums: _Sums = {"saved_usd": saved, "uncached_usd": cost + saved}
     if saved and not isclose(cost, listed, rel_tol=0.02):
         sums["estimated"] = 1
@@ -136,8 +140,8 @@ def _loss(missed: int, usage: pb.Usage, rates: Rates) -> float:
     return lost / 1e6
 
 
-def _stored_answer(record: UsageRecord, spared: pb.Usage, rates: Rates | None) -> Tally:
-    prompt = prompt_tokens(spared)
+def _stored_answer(record: UsageRecord, spared: pb.Usage, quote: Quote | None) -> Tally:
+    prompt, rates = prompt_tokens(spared), quote.rates if quote else None
     hit = Tally(calls=1, requests=1, measured=1, hits=1, measured_tokens=prompt, hit_tokens=prompt)
     if spared.HasField("cost_usd"):
         saved = min(spared.cost_usd, rates.uncached_cost(spared)) if rates else spared.cost_usd

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from warmline.errors import InvalidRequest
 from warmline.models.prices import PriceList
+from warmline.v1.common_pb2 import Usage
 from warmline.v1.stats_pb2 import Layer, UsageRecord
 from warmline_stats.usage.accounting import STORED_LAYERS, tally_of
 from warmline_stats.usage.tally import Tally
@@ -13,6 +14,7 @@ from warmline_stats.usage.tiers import END_OF_TIME
 _LONGEST_NAME = 128
 _LONGEST_DETAIL = 500
 _LONGEST_LIST = 32
+_LARGEST_USAGE = 4096
 _LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough to add up.
 _AMOUNTS = ("missed_tokens", "tokens_saved_by_summary", "first_token_seconds", "client_marked_share")
 _LAYERS = frozenset(Layer.values())
@@ -79,12 +81,22 @@ def _check(record: UsageRecord) -> None:
         raise InvalidRequest("layer is not a known layer")
     if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
         raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
-    for field, value in (*record.usage.ListFields(), *record.would_be.ListFields()):
-        _check_amount(field.name, value)
+    _check_usage(record.usage)
+    _check_usage(record.would_be)
     for name in _AMOUNTS:
         _check_amount(name, getattr(record, name))
     for block in record.blocks:
         _check_amount("blocks.tokens", block.tokens)
+
+
+def _check_usage(usage: Usage) -> None:
+    if usage.ByteSize() > _LARGEST_USAGE:
+        raise InvalidRequest(f"a usage holds at most {_LARGEST_USAGE} bytes")
+    for field, value in usage.ListFields():
+        if isinstance(value, int | float):
+            _check_amount(field.name, value)
+    for other in usage.other_models:
+        _check_usage(other)
 
 
 def _check_amount(name: str, value: float) -> None:

@@ -38,14 +38,15 @@ class Tally(NamedTuple):
     estimated_added: float = 0
 
     def if_cost_known(self, usd: float) -> float | None:
-        return self._unless_all(self.unknown_cost, usd)
+        return _if_known(usd, self.unknown_cost)
 
     def if_saving_known(self, usd: float) -> float | None:
-        return self._unless_all(self.unknown_saving, usd)
+        return _if_known(usd, self.unknown_saving)
 
-    def _unless_all(self, unknown: float, usd: float) -> float | None:
-        usd = _rounded(usd)
-        return None if not usd and unknown and unknown >= self.calls - self.failed else usd
+
+def _if_known(usd: float, calls_left_out: float) -> float | None:
+    """A sum that leaves calls out may stand as a part of the whole, but never as zero."""
+    return _rounded(usd) or (None if calls_left_out else 0.0)
 
 
 def added_up(tallies: Iterable[Iterable[float]]) -> Tally:
