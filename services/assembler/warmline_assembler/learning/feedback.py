@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.models.prices import context_tokens, written_tokens
 from warmline.prompt.notes import Note
 from warmline.v1.assembler_pb2 import ObserveRequest, WarmPrefix
 from warmline.v1.common_pb2 import TTL_5M
@@ -43,7 +43,7 @@ def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
         conversation.failed, conversation.calls_tool = failed, outcome.calls_tool
     if outcome.served_by:
         conversation.served_by = prompt_history.served_by = outcome.served_by
-    ratio = prompt_tokens(usage) / max(receipt.estimate, 1)
+    ratio = context_tokens(usage) / max(receipt.estimate, 1)
     if receipt.estimate >= _CALIBRATING_TOKENS and _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
         prompt_history.token_ratio = ratio
 
