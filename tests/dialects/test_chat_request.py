@@ -77,7 +77,7 @@ RICH = {
         say("assistant", thinking_blocks=[{"type": "redacted_thinking", "data": "d"}]),
         say("user"),
     ],
-    "tools": [TOOL],
+    "tools": [TOOL | {"custom": None}, {"type": "custom", "custom": {"name": "g"}}],
     "tool_choice": "auto",
     "parallel_tool_calls": False,
     "reasoning": {"effort": "low", "exclude": True},

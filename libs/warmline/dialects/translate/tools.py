@@ -64,8 +64,8 @@ def _name(tool: Json) -> str:
 
 
 def _tool(tool: Json) -> Json:
-    if "custom" in tool:
-        function = _as_function(required(tool, "custom", dict))
+    if custom := optional(tool, "custom", dict):
+        function = _as_function(custom)
     elif tool.get("type") == "function" or "function" in tool:
         function = required(tool, "function", dict)
     else:
