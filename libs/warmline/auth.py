@@ -14,6 +14,7 @@ from warmline.bounds import CountedCache
 from warmline.errors import NotFound, Unauthenticated
 from warmline.settings import Settings
 from warmline.storage.database import Database, DatabaseDown, metadata
+from warmline.storage.erasures import NOW, Erasures, Scope
 from warmline.storage.vault import Vault
 
 GATEWAY_KEY_PREFIX = "wl-"
@@ -35,8 +36,7 @@ credentials = sa.Table(
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Caller:
-    tenant: str
+class Caller(Scope):
     provider_key: str = ""  # The caller's own, passed through.
     may_use_configured_keys: bool = False
     is_operator: bool = False  # The single local user, or the command line: may see every tenant.
@@ -44,8 +44,8 @@ class Caller:
 
 
 class Gate:
-    def __init__(self, settings: Settings, database: Database, vault: Vault) -> None:
-        self._settings, self._database, self._vault = settings, database, vault
+    def __init__(self, settings: Settings, database: Database, vault: Vault, erasures: Erasures) -> None:
+        self._settings, self._database, self._vault, self._erasures = settings, database, vault, erasures
         self._service_token = vault.digest("service token", "").hex()
         self._checked = CountedCache[str, tuple[float, str]]("verified_keys", 20_000, _OUTAGE_GRACE_SECONDS)
         self._checking: dict[str, asyncio.Task[str]] = {}
@@ -55,14 +55,14 @@ class Gate:
         keys = [key for name in CREDENTIAL_HEADERS if (key := _without_scheme(headers.get(name, "")))]
         gateway_key = next((key for key in keys if key.startswith(GATEWAY_KEY_PREFIX)), "")
         provider_key = next((key for key in keys if not key.startswith(GATEWAY_KEY_PREFIX)), "")
-        if gateway_key:
-            return Caller(await self.tenant_of(gateway_key), provider_key, may_use_configured_keys=True)
-        is_open = not self._settings.needs_keys
-        if provider_key and (is_open or self._settings.allow_provider_keys):
-            return Caller(await self.tenant_of(provider_key), provider_key, may_use_configured_keys=is_open)
+        is_open, generation = not self._settings.needs_keys, await self._erasures.catch_up()
+        if gateway_key or (provider_key and (is_open or self._settings.allow_provider_keys)):
+            tenant = await self.tenant_of(gateway_key or provider_key)
+            return Caller(tenant, provider_key, is_open or bool(gateway_key), generation=generation)
         if not is_open:
             raise Unauthenticated("a gateway key is required; create one with `warmline keys create`")
-        return Caller(LOCAL_TENANT, may_use_configured_keys=True, is_operator=await self._has_one_user())
+        is_alone = await self._has_one_user()
+        return Caller(LOCAL_TENANT, may_use_configured_keys=True, is_operator=is_alone, generation=generation)
 
     async def identify_rpc(self, metadata: Mapping[str, str]) -> Caller:
         if (token := metadata.get("x-warmline-service-token")) is None:
@@ -70,11 +70,16 @@ class Gate:
         if not hmac.compare_digest(token.encode(), self._service_token.encode()):
             raise Unauthenticated("the service token is wrong")
         tenant, is_operator = metadata.get("x-warmline-tenant", ""), "x-warmline-operator" in metadata
-        return Caller(tenant, is_operator=is_operator, is_service=True)
+        generation = await self._erasures.catch_up(int(metadata.get("x-warmline-generation", NOW)))
+        return Caller(tenant, is_operator=is_operator, is_service=True, generation=generation)
 
     def on_behalf_of(self, caller: Caller) -> tuple[tuple[str, str], ...]:
         """The metadata of a call to another service."""
-        acting = (("x-warmline-service-token", self._service_token), ("x-warmline-tenant", caller.tenant))
+        acting = (
+            ("x-warmline-service-token", self._service_token),
+            ("x-warmline-tenant", caller.tenant),
+            ("x-warmline-generation", str(caller.generation)),
+        )
         return (*acting, ("x-warmline-operator", "1")) if caller.is_operator else acting
 
     async def create_key(self, tenant: str) -> str:

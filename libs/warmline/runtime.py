@@ -16,6 +16,7 @@ from warmline.errors import WarmlineError
 from warmline.models.prices import PriceList
 from warmline.settings import Settings
 from warmline.storage.database import Database
+from warmline.storage.erasures import Erasures
 from warmline.storage.leases import Leases
 from warmline.storage.schema import migrate
 from warmline.storage.vault import Vault, master_key, unlock
@@ -42,8 +43,9 @@ class Runtime:
         transport: "httpx.AsyncBaseTransport | None",
     ) -> None:
         self.settings, self.clock, self.database, self.vault = settings, clock, database, vault
-        self.gate = Gate(settings, database, vault)
-        self.leases = Leases(database, clock)
+        self.erasures = Erasures(database, vault)
+        self.gate = Gate(settings, database, vault, self.erasures)
+        self.leases = Leases(database, clock, self.spawn)
         self.prices = PriceList(settings.prices)
         self.closing = AsyncExitStack()  # Unwound after background work has ended and been saved.
         self._transport, self._complaints = transport, Complaints()
@@ -152,6 +154,8 @@ async def open_runtime(
     try:
         await database.run(migrate)
         runtime = Runtime(settings, clock or Clock(), database, await unlock(database, master), transport)
+        await runtime.erasures.listen()
+        runtime.every(1, runtime.erasures.listen)
         runtime.sweep_every(600, runtime.leases.sweep)
         try:
             yield runtime

@@ -191,14 +191,11 @@ async def test_the_command_invalidates_while_the_service_runs(start_replica, tmp
     assert [await client.answer("Why?", version=version) for version in ("v1", "v2")] == [None, "New."]
 
 
-async def test_a_removal_dated_by_a_wrong_clock_stops_only_the_replies_that_it_overtook(
-    start_replica, database_url
-):
+async def test_a_removal_stops_only_the_replies_that_it_overtook(start_replica, database_url):
     client = await start_replica(database_url)
-    for skew in (365 * 86_400, -60):
+    for _ in range(2):
         in_flight = await client.lookup("Why?", refresh=True)
         await client.invalidate(everything=True)
-        await client.sql(f"UPDATE answer_removals SET removed_at = removed_at + {skew}")
 
         assert "were removed" in await client.store(in_flight, "Stale.")
         await client.teach("Why?", "Fresh.")

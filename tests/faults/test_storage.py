@@ -11,6 +11,7 @@ from tests.router.bodies import messages_body
 from tests.support import eventually
 from warmline.clock import Clock
 from warmline.storage.database import DatabaseDown, metadata
+from warmline.storage.erasures import Scope
 from warmline.storage.leases import leases
 from warmline.storage.records import Records, records_table
 
@@ -61,7 +62,7 @@ async def test_many_tenants_overflow_memory_and_then_the_table_and_both_are_coun
     await runtime.database.run(TABLE.create)
     store, before = Records(runtime, TABLE, str, limit=1), (evicted("crowded"), evicted("crowded_in_memory"))
     for tenant in range(105):
-        (await store.of(str(tenant))).put("key", "value", 1e12)
+        (await store.of(str(tenant))).put(Scope(str(tenant)), "key", "value", 1e12)
         await store.save()
     await store.sweep()
     kept = await runtime.database.run(lambda sql: sql.scalars(sa.select(TABLE.c.tenant)).all())
@@ -75,7 +76,7 @@ async def test_a_long_backlog_is_saved_and_loaded_whole(start_runtime, database_
     writer, reader = (Records(runtime, TABLE, int, limit=2000) for runtime in (first, second))
     records = await writer.of("ann")
     for number in range(1200):
-        records.put(str(number), number, 1e12)
+        records.put(Scope("ann"), str(number), number, 1e12)
     await writer.save()
     assert await reader.erase("ann") == 1200
 

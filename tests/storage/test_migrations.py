@@ -38,6 +38,7 @@ def upgrade():
     for table in ("credentials", "conversations", "usage_calls", "usage_totals", "usage_progress", "answers"):
         op.add_column(table, sa.Column("later", sa.String))
 """
+UNUSED_TABLES = ("erasure_notices", "answer_removals")  # Migrations only add, so they stay.
 SAMPLES = {int: 7, float: 7.5, str: "seven", bytes: b"\x00\x07", bool: True}
 
 
@@ -61,7 +62,8 @@ def differences(connection):
         if reflected.has_table(table.name)
         and reflected.get_pk_constraint(table.name)["constrained_columns"] != table.primary_key.columns.keys()
     ]
-    return compare_metadata(MigrationContext.configure(connection), metadata) + other_keys
+    in_use = {"include_name": lambda name, *_: name not in UNUSED_TABLES}
+    return compare_metadata(MigrationContext.configure(connection, opts=in_use), metadata) + other_keys
 
 
 def tables_of(connection):

@@ -1,13 +1,19 @@
+import asyncio
+
+import msgspec
+import pytest
 import sqlalchemy as sa
 
 from tests.support import START, eventually
 from warmline.clock import VirtualClock
 from warmline.storage.database import metadata
+from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, records_table
 
 TABLE = records_table("notes")
 metadata.remove(TABLE)
 FOREVER = 1e12
+ANN = Scope("ann")
 
 
 async def open_notes(runtime, limit=10):
@@ -22,7 +28,7 @@ async def test_writes_and_deletions_reach_another_process(start_runtime, databas
         return (await second.of("ann")).get("a") == value
 
     for value in ("one", "three"):
-        (await first.of("ann")).put("a", value, FOREVER)
+        (await first.of("ann")).put(ANN, "a", value, FOREVER)
         await first.save()
         await eventually(lambda value=value: second_sees(value))
     assert (await second.of("ann")).find(5) == ("a",)
@@ -38,7 +44,7 @@ async def test_records_are_encrypted_bounded_and_expire(start_runtime, database_
     notes = await open_notes(runtime, limit=2)
     records = await notes.of("ann")
     for number in range(3):
-        records.put(str(number), "a secret", START + 10 * number)
+        records.put(ANN, str(number), "a secret", START + 10 * number)
     await notes.save()
 
     stored = await runtime.database.run(
@@ -47,6 +53,66 @@ async def test_records_are_encrypted_bounded_and_expire(start_runtime, database_
     assert [b"secret" in sealed for sealed in stored if sealed] == [False, False]
     await runtime.advance_to(START + 15)
     assert records.items() == [("2", "a secret")]
+
+
+async def test_concurrent_updates_all_survive(start_runtime, database_url):
+    stores = [await open_notes(await start_runtime(database_url=database_url)) for _ in range(3)]
+
+    async def append(store, letter):
+        for _ in range(15):
+            (await store.of("ann")).update(ANN, "a", lambda text: (text or "") + letter, FOREVER)
+            await store.save()
+
+    async def everyone_has_all():
+        texts = [(await store.of("ann")).get("a") for store in stores]
+        return all(sorted(text) == sorted("xyz" * 15) for text in texts)
+
+    await asyncio.gather(*map(append, stores, "xyz"))
+    await eventually(everyone_has_all)
+
+
+class Counts(msgspec.Struct):
+    left: int = 0
+    right: int = 0
+
+
+async def test_a_long_run_of_unsaved_changes_keeps_another_writers_field(start_runtime):
+    runtimes = [await start_runtime() for _ in range(3)]
+    await runtimes[0].database.run(TABLE.create)
+    first, second, reader = (Records(runtime, TABLE, Counts, limit=10) for runtime in runtimes)
+    mine = await first.of("ann")
+    mine.put(ANN, "a", Counts(), FOREVER)
+    await first.save()
+    theirs = await second.of("ann")
+    for _ in range(500):
+        mine.update(ANN, "a", lambda each: Counts(each.left + 1, each.right))
+    theirs.update(ANN, "a", lambda each: Counts(each.left, 7))
+    await second.save()
+    await first.save()
+    assert (await reader.of("ann")).get("a") == Counts(500, 7)
+
+
+async def test_a_record_evicted_before_it_was_saved_is_still_there(start_runtime):
+    notes = await open_notes(await start_runtime(), limit=1)
+    (await notes.of("ann")).put(ANN, "a", "unsaved", FOREVER)
+    for tenant in ("bob", "cyd", "dee"):
+        await notes.of(tenant)
+    assert (await notes.of("ann")).get("a") == "unsaved"
+
+
+@pytest.mark.parametrize("session", ["", "any"])
+async def test_unreadable_records_are_skipped_and_erased(start_runtime, database_url, session):
+    runtime = await start_runtime(database_url=database_url)
+    notes = await open_notes(runtime)
+    damaged = {"short": b"x", "altered": b"x" * 40, "reshaped": runtime.vault.seal("ann", b"\x01")}
+    rows = [
+        {"tenant": "ann", "key": key, "sealed": sealed, "writer": 0, "expires_at": FOREVER}
+        for key, sealed in (damaged | {"whole": runtime.vault.seal("ann", b"\xa2ok")}).items()
+    ]
+    await runtime.database.run(lambda sql: sql.execute(TABLE.insert(), rows))
+
+    assert (await notes.of("ann")).items() == [("whole", "ok")]
+    assert await notes.erase("ann", session) == (3 if session else 4)
 
 
 async def test_a_lease_has_one_holder_until_it_runs_out(start_runtime, database_url):

@@ -24,7 +24,7 @@ def stores(monkeypatch):
 
     def note(records, *arguments, **options):
         make(records, *arguments, **options)
-        made[records.table.name] = records
+        made[records.name] = records
 
     monkeypatch.setattr(Records, "__init__", note)
     return made

@@ -49,7 +49,6 @@ async def lose_summarizer(gateway):
 
     await gateway.settle()
     gateway.services["summarizer"].get_context = fail
-    await gateway.services["router"].pipeline.erasures.listen()  # As it does every second.
 
 
 @pytest.mark.parametrize("method", EDITS)
@@ -87,7 +86,6 @@ async def test_no_ping_carries_a_deleted_summary(start_gateway, model, clock, de
     async def reach(moment):
         if moment == deleted:
             await edit(gateway, "DeleteSummary")
-            await gateway.services["router"].pipeline.erasures.listen()
 
     await uses_summary(gateway, "diary")
     await gateway.settle()

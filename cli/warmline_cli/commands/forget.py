@@ -28,7 +28,7 @@ def forget(tenant: str | None, session: str | None, **flags: Any) -> None:
 
         caller = Caller(tenant or await runtime.gate.tenant_of(key))
         request = ForgetRequest(session=session or "")
-        return (await build_router(runtime).erase(request, caller, among_others=True)).records
+        return (await build_router(runtime).forget(request, caller)).records
 
     click.echo(f"Records erased: {run_with_runtime(flags, work)}.")
 

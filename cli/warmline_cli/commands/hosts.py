@@ -20,6 +20,7 @@ def hosts(action: str, upstream: str | None, tenant: str | None, **flags: Any) -
     """List what upstreams were seen to refuse, or clear it so that they are tried again."""
 
     async def work(runtime: "Runtime") -> None:
+        from warmline.storage.erasures import Scope
         from warmline_router.routing.host_health import Finding, HostHealth
 
         def is_chosen(finding: Finding) -> bool:
@@ -33,8 +34,13 @@ def hosts(action: str, upstream: str | None, tenant: str | None, **flags: Any) -
             until = f"{datetime.fromtimestamp(finding.until, UTC):%Y-%m-%d %H:%M} UTC"
             click.echo(f"{finding.upstream}  {finding.model!r}  {finding.reason}  until {until}  for {owner}")
         if action == "clear":
-            cleared = [await health.findings.erase(owner, is_chosen) for owner in {each[0] for each in found}]
-            click.echo(f"Cleared {sum(cleared)}.")
+            for owner in {each[0] for each in found}:
+                records = await health.findings.of(owner)
+                for key, finding in records.items():
+                    if is_chosen(finding):
+                        records.delete(Scope(owner), key)
+            await health.findings.save()
+            click.echo(f"Cleared {len(found)}.")
         elif not found:
             click.echo("No upstream is downgraded.")
 

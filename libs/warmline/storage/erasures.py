@@ -1,36 +1,152 @@
-"""Tells every router, through SQL, what it must no longer hold. Nothing calls a router back."""
+"""Work that began before an erasure cannot be stored after it, by any process.
 
-import time
+The database counts its erasures. Work is stamped with that count, its generation, when it begins, and every
+write asks in its own transaction whether a later erasure covers it. No clock takes part.
 
-import msgspec
+An erasure covers a whole tenant or some of its parts: sessions, summaries, or its stored answers.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
 import sqlalchemy as sa
+from cachetools import FIFOCache
 
-from warmline.runtime import Runtime
-from warmline.storage.database import metadata
+from warmline.storage.database import Database, DatabaseDown, metadata
+from warmline.storage.vault import Vault
 
-erasure_notices = sa.Table(
-    "erasure_notices",
+T = TypeVar("T")
+
+NOW = 2**63 - 1  # The generation of work that was never stamped: it comes after every erasure so far.
+
+_LOCK = 0x65726173
+_MOST_IN_MEMORY = 10_000
+
+erasures = sa.Table(
+    "erasures",
     metadata,
-    sa.Column("sealed", sa.LargeBinary, primary_key=True),
-    sa.Column("posted_at", sa.Double, nullable=False, index=True),
+    sa.Column("name", sa.String, primary_key=True),  # A keyed hash of the tenant and the part.
+    sa.Column("generation", sa.BigInteger, nullable=False, index=True),
 )
+_SINCE = sa.select(erasures).where(erasures.c.generation > sa.bindparam("generation"))
+_NEWS = _SINCE.order_by(erasures.c.generation.desc()).limit(_MOST_IN_MEMORY)
 
 
-class Notice(msgspec.Struct, frozen=True, array_like=True):
-    """Names a tenant, or a session of one, or else summaries."""
+@dataclass(frozen=True, slots=True, repr=False)
+class Scope:
+    """Whose work it is, and when it began."""
 
-    tenant: str = ""
-    session: str = ""
-    summaries: frozenset[str] = frozenset()
-
-    def seal(self, runtime: Runtime) -> bytes:
-        return runtime.vault.seal("erasure", msgspec.msgpack.encode(self))
-
-    @staticmethod
-    def open(runtime: Runtime, sealed: bytes) -> "Notice":
-        return msgspec.msgpack.decode(runtime.vault.open("erasure", sealed), type=Notice)
+    tenant: str
+    generation: int = field(default=NOW, kw_only=True)
 
 
-async def post(runtime: Runtime, sealed: bytes) -> None:
-    insert = erasure_notices.insert().values(sealed=sealed, posted_at=time.time())
-    await runtime.database.run(lambda connection: connection.execute(insert))
+class SharedRead:
+    """One query serves everyone who came while the previous one ran, so a slow database gets fewer."""
+
+    def __init__(self) -> None:
+        self._running = asyncio.Lock()
+        self._next: asyncio.Task[None] | None = None
+
+    async def run(self, read: Callable[[], Awaitable[None]]) -> None:
+        """With the database away, nothing is read."""
+        self._next = self._next or asyncio.create_task(self._take_turn(read))
+        await asyncio.shield(self._next)
+
+    async def _take_turn(self, read: Callable[[], Awaitable[None]]) -> None:
+        async with self._running:
+            self._next = None
+            with suppress(DatabaseDown):
+                await read()
+
+
+class Erasures:
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self.generation = 0  # The latest that this process has heard of.
+        self._database, self._vault = database, vault
+        self._heard: FIFOCache[str, int] = FIFOCache(_MOST_IN_MEMORY)
+        self._subscribers: list[Callable[[], object]] = []
+        self._reading = SharedRead()
+        # Beside SQLite, a file grows with each erasure, so a request learns from its size that there is none.
+        self._bell = None if database.is_postgres else Path(f"{database.engine.url.database}-erasures")
+        self._rings_heard = 0
+
+    async def catch_up(self, generation: int = NOW) -> int:
+        """The generation for work that begins now, or that began elsewhere at `generation`."""
+        if generation > self.generation and (self._bell is None or self._rings() != self._rings_heard):
+            await self.listen()
+        return min(generation, self.generation)
+
+    async def listen(self) -> None:
+        await self._reading.run(self._read_news)
+
+    def subscribe(self, callback: Callable[[], object]) -> None:
+        """It runs after each erasure, and before any work that began later, to drop what `is_erased`."""
+        self._subscribers.append(callback)
+
+    def is_erased(self, scope: Scope, *parts: str) -> bool:
+        """As far as this process has heard, which will do for what it keeps in memory."""
+        return scope.generation < self.generation and self._covers(self._heard, scope, parts)
+
+    def guard(self, connection: sa.Connection, scopes: Iterable[Scope]) -> Callable[..., bool]:
+        """The first step of a write. Returns an `is_erased` that stays true until the transaction ends."""
+        self._lock(connection, sa.func.pg_advisory_xact_lock_shared)
+        oldest = min(scope.generation for scope in scopes)
+        later = {row.name: row.generation for row in connection.execute(_SINCE, {"generation": oldest})}
+        return lambda scope, *parts: bool(later) and self._covers(later, scope, parts)
+
+    async def erase(self, tenant: str, parts: Iterable[str], delete: Callable[[sa.Connection], T]) -> T:
+        """End all work on these parts, or without any on the whole tenant, and `delete` in the same step."""
+        names = {self._name(tenant, part) for part in parts if part} or {self._name(tenant, "")}
+        insert = self._database.insert(erasures)
+        upsert = insert.on_conflict_do_update(index_elements=["name"], set_=dict(insert.excluded))
+
+        def erase(connection: sa.Connection) -> T:
+            self._lock(connection, sa.func.pg_advisory_xact_lock)
+            generation = (connection.scalar(sa.select(sa.func.max(erasures.c.generation))) or 0) + 1
+            connection.execute(upsert, [{"name": name, "generation": generation} for name in names])
+            return delete(connection)
+
+        deleted = await self._database.run(erase)
+        if self._bell:
+            with suppress(OSError), self._bell.open("ab") as bell:  # Everyone also listens once a second.
+                bell.write(b".")
+        await self.listen()
+        return deleted
+
+    async def scrub(self) -> None:
+        """SQLite's log still holds the deleted rows."""
+        if not self._database.is_postgres:
+            await self._database.run(lambda sql: sql.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all())
+
+    async def _read_news(self) -> None:
+        rings, since = self._rings(), {"generation": self.generation}
+        news = await self._database.run_briefly(lambda connection: connection.execute(_NEWS, since).all())
+        self._rings_heard = rings
+        if news:
+            self._heard.update((row.name, row.generation) for row in reversed(news))
+            self.generation = news[0].generation
+            for callback in self._subscribers:
+                callback()
+
+    def _rings(self) -> int:
+        try:
+            return self._bell.stat().st_size if self._bell else 0
+        except OSError:
+            return 0
+
+    def _lock(self, connection: sa.Connection, postgres_lock: Callable[[int], sa.Function[object]]) -> None:
+        """A write and an erasure never overlap."""
+        if self._database.is_postgres:
+            connection.execute(sa.select(postgres_lock(_LOCK)))
+        else:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def _covers(self, erased: Mapping[str, int], scope: Scope, parts: Iterable[str]) -> bool:
+        return any(erased.get(self._name(scope.tenant, part), 0) > scope.generation for part in {"", *parts})
+
+    def _name(self, tenant: str, part: str) -> str:
+        return self._vault.digest("erasure", f"{len(tenant)} {tenant}{part}")[:16].hex()

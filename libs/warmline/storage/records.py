@@ -1,18 +1,19 @@
-"""Small per-tenant records that are read from memory and kept, encrypted, in SQL.
+"""Small per-tenant records that are read from memory and saved to SQL in the background.
 
 A request never waits for a write, and keeps working on what is in memory while the database is away.
-Every write gives its row a higher id, so one query brings in all that other processes have changed.
-The last writer wins, and a crash loses up to a second: keep here only what can be learned again.
+A change is a function, applied in memory at once and again to what SQL holds, so two writers lose no update.
+A crash loses up to a second: keep here only what can be learned again.
 """
 
-import asyncio
-import contextlib
 import secrets
 import time
+from asyncio import Lock
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import msgspec
 import sqlalchemy as sa
@@ -20,34 +21,27 @@ import sqlalchemy as sa
 from warmline.bounds import EVICTED
 from warmline.runtime import Runtime
 from warmline.settings import Settings
-from warmline.storage.database import DatabaseDown, metadata
+from warmline.storage.erasures import Scope, SharedRead
+from warmline.storage.record_table import ROWS_AT_ONCE, RecordTable, Row, Write
+from warmline.storage.record_table import records_table as records_table
 
 T = TypeVar("T")
-_Rows = Sequence[sa.Row[*tuple[Any, ...]]]
+Change = Callable[[T | None], T | None]
 
 _SYNC_SECONDS = 1.0
 _WORKER_SYNC_SECONDS = 0.2
 _SWEEP_SECONDS = 600
-_TOMBSTONE_SECONDS = 86_400
 _KEYS_PER_ANCHOR = 8
-_ROWS_AT_ONCE = 500  # Keeps each query short, and each turn of the event loop.
+_MOST_CHANGES = 64  # Unsaved, to one record. Any more are kept as one, to be merged field by field.
 _FULL_TENANTS = 100  # SQL has room for this many.
 
 
-def records_table(name: str) -> sa.Table:
-    return sa.Table(
-        name,
-        metadata,
-        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        sa.Column("tenant", sa.String, nullable=False),
-        sa.Column("key", sa.String, nullable=False),
-        sa.Column("sealed", sa.LargeBinary),  # NULL tells other processes that the record was deleted.
-        sa.Column("writer", sa.Integer, nullable=False),
-        sa.Column("expires_at", sa.Double, nullable=False, index=True),
-        sa.UniqueConstraint("tenant", "key"),
-        sa.Index(f"ix_{name}_changes", "tenant", "id"),
-        sqlite_autoincrement=True,
-    )
+def merged(base: T | None, mine: T | None, theirs: T | None) -> T | None:
+    """Their record, with the fields in which mine differs from the one that both began with."""
+    if theirs == base or not (isinstance(mine, msgspec.Struct) and base and theirs):
+        return mine
+    untouched = [name for name in mine.__struct_fields__ if getattr(mine, name) == getattr(base, name)]
+    return msgspec.structs.replace(mine, **{name: getattr(theirs, name) for name in untouched})
 
 
 def _lag(settings: Settings) -> float:
@@ -57,24 +51,28 @@ def _lag(settings: Settings) -> float:
     return _WORKER_SYNC_SECONDS if settings.workers > 1 else _SYNC_SECONDS
 
 
-class _Held(msgspec.Struct, Generic[T], gc=False):
+class _Held(msgspec.Struct, Generic[T], frozen=True, gc=False):
     value: T
     expires_at: float
     anchors: Sequence[int]
+
+
+class _Unsaved(msgspec.Struct, Generic[T]):
+    records: "TenantRecords[T]"
+    generation: int
+    steps: list[tuple[_Held[T] | None, Change[T]]] = []  # Each change, with what it was applied to.
+    saving: int = 0  # So many of them are on their way to SQL.
 
 
 class TenantRecords(Generic[T]):
     """One tenant's records, oldest first."""
 
     def __init__(self, store: "Records[T]", tenant: str) -> None:
-        self.tenant = tenant
-        self.writer = secrets.randbits(31)
-        self.last_row = 0
-        self.is_loaded = True
-        self.loading = asyncio.Lock()
-        self.next_load: asyncio.Task[None] | None = None
-        self.synced_at = -_SYNC_SECONDS
+        self.tenant, self.writer = tenant, secrets.randbits(31)
         self.held: OrderedDict[str, _Held[T]] = OrderedDict()
+        self.is_counted = False
+        self.loading, self.last_row, self.synced_at = SharedRead(), 0, -_SYNC_SECONDS
+        self.generation = store.erasures.generation  # What was erased up to this one is gone from `held`.
         self._keys_by_anchor: dict[int, tuple[str, ...]] = {}
         self._store = store
 
@@ -89,41 +87,50 @@ class TenantRecords(Generic[T]):
     def items(self) -> list[tuple[str, T]]:
         return [(key, value) for key in self.held if (value := self.get(key)) is not None]
 
-    def put(self, key: str, value: T, expires_at: float) -> None:
-        self.hold(key, value, expires_at)
-        self._store.changed(self, key)
-        if len(self.held) > self._store.limit:
-            EVICTED.labels(self._store.table.name).inc()
-            self.delete(next(iter(self.held)))
+    def put(self, scope: Scope, key: str, value: T, expires_at: float) -> None:
+        self.update(scope, key, lambda _: value, expires_at)
 
-    def revise(self, key: str, value: T) -> None:
-        """A quicker `put`, for a held record whose anchors and expiry stay as they are."""
-        self.held[key].value = value
-        self._store.changed(self, key)
+    def delete(self, scope: Scope, key: str) -> None:
+        self.update(scope, key, lambda _: None)
 
-    def delete(self, key: str) -> None:
-        self.drop(key)
-        self._store.changed(self, key)
+    def update(self, scope: Scope, key: str, change: Change[T], expires_at: float | None = None) -> None:
+        """`change` must be pure, and bear repeating. `None` stands for no record, both ways.
 
-    def hold(self, key: str, value: T, expires_at: float) -> None:
-        self.drop(key)
-        anchors, index = tuple(self._store.anchors_of(value)), self._keys_by_anchor
-        self.held[key] = _Held(value, expires_at, anchors)
-        self._store.size += self.is_loaded
-        for anchor in anchors:
-            index[anchor] = (key, *index.get(anchor, ())[: _KEYS_PER_ANCHOR - 1])
-
-    def drop(self, key: str) -> None:
-        if (held := self.held.pop(key, None)) is None:
+        Without `expires_at` it is quicker, but can only revise a record whose anchors stay as they are.
+        """
+        store, before, value = self._store, self.held.get(key), change(self.get(key))
+        generation = min(scope.generation, self.generation)
+        if store.is_erased(self.tenant, generation, value):
             return
-        self._store.size -= self.is_loaded
-        for anchor in held.anchors:
-            if others := tuple([each for each in self._keys_by_anchor.pop(anchor, ()) if each != key]):
-                self._keys_by_anchor[anchor] = others
+        if value is None or expires_at is not None:
+            self.hold(key, value, expires_at or 0)
+        elif before:
+            self.held[key] = _Held(value, before.expires_at, before.anchors)
+        store.note(self, key, generation, before, change)
+        if len(self.held) > store.limit:
+            EVICTED.labels(store.name).inc()
+            self.delete(scope, next(iter(self.held)))
+
+    def hold(self, key: str, value: T | None, expires_at: float) -> None:
+        """In memory only."""
+        index = self._keys_by_anchor
+        if held := self.held.pop(key, None):
+            self._store.size -= self.is_counted
+            for anchor in held.anchors:
+                if others := tuple([each for each in index.pop(anchor, ()) if each != key]):
+                    index[anchor] = others
+        if value is not None:
+            held = self.held[key] = _Held(value, expires_at, tuple(self._store.anchors_of(value)))
+            self._store.size += self.is_counted
+            for anchor in held.anchors:
+                index[anchor] = (key, *index.get(anchor, ())[: _KEYS_PER_ANCHOR - 1])
 
 
 class Records(Generic[T]):
-    """`limit` bounds each tenant's records. Multiples of it bound memory, unsaved changes and the table."""
+    """`limit` bounds each tenant's records. Multiples of it bound memory, unsaved changes and the table.
+
+    `parts_of` names what a record is erased with, besides its tenant: its session, for example.
+    """
 
     def __init__(
         self,
@@ -133,145 +140,132 @@ class Records(Generic[T]):
         *,
         limit: int,
         anchors_of: Callable[[T], Iterable[int]] = lambda _: (),
+        parts_of: Callable[[T], Iterable[str]] = lambda _: (),
     ) -> None:
-        self.table, self.limit, self.anchors_of, self.now = table, limit, anchors_of, runtime.clock.now
-        self.size = 0
-        self._runtime = runtime
-        self._lag = _lag(runtime.settings)
-        self._decode = msgspec.msgpack.Decoder(record).decode
-        self._tenants: OrderedDict[str, TenantRecords[T]] = OrderedDict()
-        self._unsaved: dict[tuple[str, str], TenantRecords[T]] = {}
-        self._saving: dict[tuple[str, str], TenantRecords[T]] = {}
-        self._save_lock = asyncio.Lock()
-        self._changes = (
-            sa.select(table.c.id, table.c.key, table.c.writer, table.c.expires_at)
-            .add_columns(sa.case((table.c.writer != sa.bindparam("writer"), table.c.sealed)))
-            .where(table.c.tenant == sa.bindparam("tenant"), table.c.id > sa.bindparam("after"))
-            .order_by(table.c.id)
-            .limit(_ROWS_AT_ONCE)
-        )
+        self.name, self.limit, self.anchors_of, self.size = table.name, limit, anchors_of, 0
+        self.now, self.erasures = runtime.clock.now, runtime.erasures
+        self._runtime, self._parts_of, self._lag = runtime, parts_of, _lag(runtime.settings)
+        self._table = RecordTable(runtime, table, record, parts_of)
+        self._recent: OrderedDict[str, TenantRecords[T]] = OrderedDict()
+        # Also has those that were evicted, for as long as a request or an unsaved change needs them.
+        self._tenants: WeakValueDictionary[str, TenantRecords[T]] = WeakValueDictionary()
+        self._unsaved: OrderedDict[tuple[str, str], _Unsaved[T]] = OrderedDict()
+        self._save_lock = Lock()
+        runtime.erasures.subscribe(self._undo_erased)
         runtime.every(self._lag or _SYNC_SECONDS, self.save, also_at_close=True)
         runtime.sweep_every(_SWEEP_SECONDS, self.sweep)
 
     async def of(self, tenant: str) -> TenantRecords[T]:
         """Up to date among replicas, and at most a second behind the command line. Never fails."""
-        if (records := self._tenants.get(tenant)) is None:
-            records = self._tenants[tenant] = TenantRecords(self, tenant)
-        self._tenants.move_to_end(tenant)
-        while self.size + len(self._tenants) > 2 * self.limit and len(self._tenants) > 1:
-            self._unload(self._tenants.popitem(last=False)[1])
-        if time.monotonic() - records.synced_at >= self._lag:
-            records.next_load = records.next_load or asyncio.create_task(self._load_for_all(records))
-            await asyncio.shield(records.next_load)
+        if (records := self._recent.get(tenant)) is None:
+            records = self._recent[tenant] = self._tenants.setdefault(tenant, TenantRecords(self, tenant))
+            self.size, records.is_counted = self.size + len(records.held), True
+        self._recent.move_to_end(tenant)
+        while self.size + len(self._recent) > 2 * self.limit and len(self._recent) > 1:
+            _, evicted = self._recent.popitem(last=False)
+            self.size, evicted.is_counted = self.size - len(evicted.held), False
+            EVICTED.labels(f"{self.name}_in_memory").inc(len(evicted.held))
+        if time.monotonic() - records.synced_at >= self._lag or records.generation < self.erasures.generation:
+            await records.loading.run(partial(self._load, records))
         return records
 
-    async def erase(self, tenant: str, matches: Callable[[T], bool] = lambda _: True) -> int:
-        """Delete a tenant's records for good. Raises if the database cannot confirm it."""
-        records = await self.of(tenant)
-        await self._load_changes(records, patiently=True)
-        doomed = [key for key, held in records.held.items() if matches(held.value)]
-        for key in doomed:
-            records.delete(key)
+    async def erase(self, tenant: str, *parts: str) -> int:
+        """Delete these parts' records for good, or without any the tenant's. Raises if SQL cannot confirm."""
         await self.save()
-        return len(doomed)
+        delete = partial(self._table.erase, tenant=tenant, parts=set(filter(None, parts)))
+        count = await self.erasures.erase(tenant, parts, delete)
+        await self.of(tenant)
+        return count
 
-    def changed(self, records: TenantRecords[T], key: str) -> None:
+    def is_erased(self, tenant: str, generation: int, value: T | None) -> bool:
+        return generation < self.erasures.generation and self.erasures.is_erased(
+            Scope(tenant, generation=generation), *(() if value is None else self._parts_of(value))
+        )
+
+    def note(
+        self, records: TenantRecords[T], key: str, generation: int, before: _Held[T] | None, change: Change[T]
+    ) -> None:
+        """Have a change saved that was just made in memory."""
         if not self._lag and not self._unsaved:
             self._runtime.spawn(self.save())
-        if len(self._unsaved) < 4 * self.limit or (records.tenant, key) in self._unsaved:
-            self._unsaved[records.tenant, key] = records
-        else:
-            EVICTED.labels(f"{self.table.name}_unsaved").inc()
+        if (unsaved := self._unsaved.get((records.tenant, key))) is None:
+            unsaved = self._unsaved[records.tenant, key] = _Unsaved(records, generation)
+        unsaved.generation = min(unsaved.generation, generation)
+        if len(unsaved.steps) > max(_MOST_CHANGES, unsaved.saving):
+            before, _ = unsaved.steps.pop()
+            change = partial(merged, before.value if before else None, records.get(key))
+        unsaved.steps.append((before, change))
+        if len(self._unsaved) > 4 * self.limit:
+            EVICTED.labels(f"{self.name}_unsaved").inc()
+            self._undo(*next(iter(self._unsaved)))
 
     async def save(self) -> None:
         async with self._save_lock:
-            for _ in range(0, len(self._unsaved), _ROWS_AT_ONCE):
-                await self._save_some()
-
-    async def _save_some(self) -> None:
-        self._saving = {key: self._unsaved.pop(key) for key in list(islice(self._unsaved, _ROWS_AT_ONCE))}
-        try:
-            rows = [self._row(records, key) for (_, key), records in self._saving.items()]
-            await self._runtime.database.run(lambda connection: self._write(connection, rows))
-        except BaseException:
-            self._unsaved = self._saving | self._unsaved
-            raise
-        finally:
-            self._saving = {}
-
-    def _unload(self, records: TenantRecords[T]) -> None:
-        """A request may still be using it, but it no longer counts."""
-        self.size -= len(records.held)
-        records.is_loaded = False
-        EVICTED.labels(f"{self.table.name}_in_memory").inc(len(records.held))
-
-    async def _load_for_all(self, records: TenantRecords[T]) -> None:
-        """One query serves everyone who came while the previous one ran, so a slow database gets fewer."""
-        async with records.loading:
-            records.next_load = None
-            with contextlib.suppress(DatabaseDown):
-                await self._load_changes(records)
-
-    async def _load_changes(self, records: TenantRecords[T], *, patiently: bool = False) -> None:
-        def changes(sql: sa.Connection) -> _Rows:
-            which = {"tenant": records.tenant, "after": records.last_row, "writer": records.writer}
-            return sql.execute(self._changes, which).all()
-
-        if records.last_row and records.synced_at > 0:  # Until the first load ends, everyone waits for it.
-            records.synced_at = time.monotonic()
-        run = self._runtime.database.run if patiently else self._runtime.database.run_briefly
-        has_more = True
-        while has_more:
-            self._take_in(records, rows := await run(changes))
-            has_more = len(rows) == _ROWS_AT_ONCE
-        records.synced_at = time.monotonic()
-
-    def _take_in(self, records: TenantRecords[T], rows: _Rows) -> None:
-        for row_id, key, writer, expires_at, sealed in rows:
-            if row_id <= records.last_row:
-                continue
-            records.last_row = row_id
-            if (
-                writer == records.writer
-                or (records.tenant, key) in self._unsaved
-                or (records.tenant, key) in self._saving
-            ):
-                continue
-            records.drop(key)
-            if sealed is not None:
-                with contextlib.suppress(msgspec.DecodeError):  # Another release's shape: learn it again.
-                    records.hold(
-                        key, self._decode(self._runtime.vault.open(records.tenant, sealed)), expires_at
-                    )
-
-    def _row(self, records: TenantRecords[T], key: str) -> dict[str, Any]:
-        row = {"tenant": records.tenant, "key": key, "writer": records.writer}
-        if (held := records.held.get(key)) is None:
-            return row | {"sealed": None, "expires_at": self.now() + _TOMBSTONE_SECONDS}
-        sealed = self._runtime.vault.seal(records.tenant, msgspec.msgpack.encode(held.value))
-        return row | {"sealed": sealed, "expires_at": held.expires_at}
-
-    def _write(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
-        insert = self._runtime.database.insert(self.table)
-        if self._runtime.database.is_postgres:
-            # Writers take turns, so that ids become visible in order and no reader skips one.
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(self.table.name))))
-            insert = insert.on_conflict_do_update(
-                index_elements=["tenant", "key"], set_=dict(insert.excluded)
-            )
-        connection.execute(insert.prefix_with("OR REPLACE", dialect="sqlite"), rows)
+            for _ in range(0, len(self._unsaved), ROWS_AT_ONCE):
+                if batch := dict(islice(self._unsaved.items(), ROWS_AT_ONCE)):
+                    await self._save(batch)
+        if not self._lag and self._unsaved:  # They came meanwhile, and other replicas are waiting.
+            self._runtime.spawn(self.save())
 
     async def sweep(self) -> None:
-        now = self.now()
-        for records in list(self._tenants.values()):
+        for records in list(self._recent.values()):
             if records.held:  # An idle tenant must learn of deletions too, before their tombstones expire.
-                await self._load_changes(records)
-            for key in [key for key, held in records.held.items() if held.expires_at <= now]:
-                records.drop(key)
-        expired = self.table.delete().where(self.table.c.expires_at <= now)
-        await self._runtime.database.run(lambda connection: connection.execute(expired))
-        ids = sa.select(self.table.c.id).order_by(self.table.c.id.desc())
-        first_too_many = ids.offset(_FULL_TENANTS * self.limit).limit(1).scalar_subquery()
-        excess = self.table.delete().where(self.table.c.id <= first_too_many)
-        count = await self._runtime.database.run(lambda connection: connection.execute(excess).rowcount)
-        EVICTED.labels(self.table.name).inc(count)
+                await records.loading.run(partial(self._load, records))
+            for key in [key for key in records.held if records.get(key) is None]:
+                records.hold(key, None, 0)
+        await self._table.sweep(_FULL_TENANTS * self.limit)
+
+    async def _save(self, batch: dict[tuple[str, str], _Unsaved[T]]) -> None:
+        writes = []
+        for (tenant, key), unsaved in batch.items():
+            scope, records = Scope(tenant, generation=unsaved.generation), unsaved.records
+            changes, held = [change for _, change in unsaved.steps], records.held.get(key)
+            value, expires_at = (held.value, held.expires_at) if held else (None, 0)
+            writes.append(Write(scope, key, changes, records.writer, value, expires_at))
+            unsaved.saving = len(changes)
+        try:
+            for write in await self._runtime.database.run(partial(self._table.write, writes=writes)):
+                if self._unsaved.get(name := (write.scope.tenant, write.key)) is batch[name]:
+                    self._undo(*name)
+            for name, unsaved in batch.items():
+                del unsaved.steps[: unsaved.saving]
+                if self._unsaved.get(name) is unsaved:
+                    del self._unsaved[name]
+                    if unsaved.steps:
+                        self._unsaved[name] = unsaved
+        finally:
+            for unsaved in batch.values():
+                unsaved.saving = 0
+
+    def _undo_erased(self) -> None:
+        for (tenant, key), unsaved in list(self._unsaved.items()):
+            if self.is_erased(tenant, unsaved.generation, unsaved.records.get(key)):
+                self._undo(tenant, key)
+
+    def _undo(self, tenant: str, key: str) -> None:
+        unsaved = self._unsaved.pop((tenant, key))
+        saved, _ = unsaved.steps[0]
+        unsaved.records.hold(key, saved.value if saved else None, saved.expires_at if saved else 0)
+
+    async def _load(self, records: TenantRecords[T]) -> None:
+        if records.last_row and records.synced_at > 0:  # Until the first load ends, everyone waits for it.
+            records.synced_at = time.monotonic()
+        generation, after, is_behind, has_more = self.erasures.generation, records.last_row, False, True
+        while has_more:
+            for row in (rows := await self._table.news(records.tenant, after, records.writer)):
+                is_behind |= row.writer != records.writer and not self._take_in(records, row)
+                after, records.last_row = row.id, records.last_row if is_behind else row.id
+            has_more = len(rows) == ROWS_AT_ONCE
+        records.synced_at, records.generation = time.monotonic(), generation
+
+    def _take_in(self, records: TenantRecords[T], row: Row) -> bool:
+        """False while a save is on its way, since the row may or may not include it. It is read again."""
+        unsaved, held = self._unsaved.get((records.tenant, row.key)), records.held.get(row.key)
+        if unsaved and unsaved.saving:
+            return False
+        records.hold(row.key, self._table.open(records.tenant, row), row.expires_at)
+        steps = unsaved.steps if unsaved else []
+        for index, (_, change) in enumerate(steps):
+            steps[index] = records.held.get(row.key), change
+            records.hold(row.key, change(records.get(row.key)), held.expires_at if held else row.expires_at)
+        return True

@@ -75,13 +75,7 @@ class Flights(Generic[T]):
         return flight.outcome, holder
 
     async def renew(self, key: str, holder: str) -> None:
-        """Unlike a claim, this cannot bring back a lease that was just released."""
-        extend = (
-            leases.update()
-            .where(leases.c.name == _lease(key), leases.c.holder == holder)
-            .values(expires_at=self._runtime.clock.now() + self._settings.lease_seconds)
-        )
-        await self._runtime.database.run(lambda connection: connection.execute(extend))
+        await self._runtime.leases.renew(_lease(key), self._settings.lease_seconds, holder)
 
     async def release(self, key: str, holder: str) -> None:
         if holder:

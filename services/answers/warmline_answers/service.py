@@ -33,13 +33,13 @@ class Answers:
         self._semantic = SemanticLoader(runtime, self._store)
 
     async def lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
-        ticket = self._ticket_for(request, caller.tenant)
+        ticket = self._ticket_for(request, caller)
         if ticket is None:
             _LOOKUPS.labels("never_stored").inc()
             return pb.LookupResponse()
         if request.refresh:
             _LOOKUPS.labels("refresh").inc()
-            return pb.LookupResponse(ticket=await self._issue(ticket, caller.tenant))
+            return pb.LookupResponse(ticket=self._issue(ticket, caller.tenant))
         semantic = await self._semantic.get() if ticket.question else None
 
         async def look(is_first: bool) -> Answer | None:
@@ -54,7 +54,7 @@ class Answers:
             return self._hit(answer, by_meaning=answer.key != ticket.key)
         _LOOKUPS.labels("leader" if holder else "alone").inc()
         return pb.LookupResponse(
-            ticket=await self._issue(ticket, caller.tenant, holder),
+            ticket=self._issue(ticket, caller.tenant, holder),
             lease_seconds=self._settings.lease_seconds if holder else 0,
             searched_by_meaning=semantic is not None,
         )
@@ -82,8 +82,7 @@ class Answers:
         return pb.InvalidateResponse(answers=await self.remove(request, caller.tenant))
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
-        labels = [self._store.label("session", request.session)] if request.session else []
-        return ForgetResponse(records=await self._store.remove(caller.tenant, labels))
+        return ForgetResponse(records=await self._store.erase(caller.tenant, request.session))
 
     async def remove(self, chosen: pb.InvalidateRequest, tenant: str | None) -> int:
         """No RPC: only the command line may pass `None`, for every tenant."""
@@ -96,7 +95,7 @@ class Answers:
             raise InvalidRequest("name a version, a model or a tag, or ask for everything")
         return await self._store.remove(tenant, labels)
 
-    def _ticket_for(self, request: pb.LookupRequest, tenant: str) -> Ticket | None:
+    def _ticket_for(self, request: pb.LookupRequest, caller: Caller) -> Ticket | None:
         profile = profile_named(request.profile or "exact")
         if len(request.tags) > MOST_TAGS:
             raise InvalidRequest(f"tags: at most {MOST_TAGS} are allowed")
@@ -106,7 +105,7 @@ class Answers:
         if links_to_content(prompt):
             return None
         identity = identify(request, prompt, profile)
-        setting = self._vault.digest("answer setting", identity.setting + tenant).hex()
+        setting = self._vault.digest("answer setting", identity.setting + caller.tenant).hex()
         named = [
             ("version", request.version),
             ("model", prompt.model),
@@ -119,16 +118,11 @@ class Answers:
             profile=profile,
             dialect=request.dialect,
             labels=[self._store.label(*each) for each in named],
+            generation=min(caller.generation, self._runtime.erasures.generation),
         )
 
-    async def _issue(self, ticket: Ticket, tenant: str, holder: str = "") -> bytes:
-        try:
-            seen = await self._store.removals_so_far(tenant)
-        except BaseException:  # Nobody gets the ticket, so nobody else could give its lease back.
-            self._runtime.spawn(self._flights.release(ticket.key, holder))
-            raise
-        issued = msgspec.structs.replace(ticket, holder=holder, issued_at=time.time(), removals_seen=seen)
-        return issued.seal(self._vault, tenant)
+    def _issue(self, ticket: Ticket, tenant: str, holder: str = "") -> bytes:
+        return msgspec.structs.replace(ticket, holder=holder, issued_at=time.time()).seal(self._vault, tenant)
 
     def _hit(self, answer: Answer, *, by_meaning: bool) -> pb.LookupResponse:
         _LOOKUPS.labels("semantic_hit" if by_meaning else "exact_hit").inc()

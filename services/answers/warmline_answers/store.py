@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ from prometheus_client import Counter
 
 from warmline.bounds import EVICTED
 from warmline.runtime import Runtime
+from warmline.storage.erasures import Scope
 from warmline_answers.reading import Rows, read_rows
-from warmline_answers.tables import answers, removals
-from warmline_answers.tickets import TICKET_SECONDS, Ticket
+from warmline_answers.tables import answers
+from warmline_answers.tickets import Ticket
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ _SWEEP_SECONDS = 60
 _SWEEP_AFTER_SHARE = 0.05  # Of a size bound, stored since the last sweep.
 _ROW_BYTES = 400  # A row's other columns and index entries.
 _EVERY_TENANT = "*"
+_STORED_ANSWERS = "\nanswers"  # As a part of a tenant. No header can name a session so.
 _DISOWNED = Counter("warmline_answers_disowned", "Stored answers that failed the ownership check")
 
 Condition = sa.ColumnElement[bool]
@@ -64,13 +65,10 @@ class AnswerStore:
     async def by_ids(self, tenant: str, ids: Sequence[int]) -> dict[int, Answer]:
         return await self._read(tenant, answers.c.id.in_(ids))
 
-    async def removals_so_far(self, tenant: str) -> list[float]:
-        return [row.removed_at for row in await read_rows(self._database, self._removals(tenant))]
-
     async def put(
         self, tenant: str, session: str, ticket: Ticket, answer: Answer, placement: Placement | None
     ) -> bool:
-        """False if the tenant has removed answers since the ticket was issued: this one may be among them."""
+        """False if answers were removed since its request began: this one may be among them."""
         sealed = self._vault.seal(tenant, msgspec.msgpack.encode(answer))
         scope, vector, vector_size = placement or (None, None, 0)
         size = len(sealed) + vector_size + _ROW_BYTES
@@ -85,39 +83,38 @@ class AnswerStore:
             "vector": vector,
             "sealed": sealed,
         }
-        unseen = self._removals(tenant).where(removals.c.removed_at.not_in(ticket.removals_seen))
+        mine, everyones = (Scope(each, generation=ticket.generation) for each in (tenant, _EVERY_TENANT))
 
         def write(connection: sa.Connection) -> tuple[Rows, bool]:
+            is_erased = self._runtime.erasures.guard(connection, [mine])
+            if is_erased(mine, session, _STORED_ANSWERS) or is_erased(everyones, _STORED_ANSWERS):
+                return [], False
             replaced = _delete(connection, answers.c.key == answer.key)
-            if is_current := connection.execute(unseen).first() is None:
-                connection.execute(insert, row)
-            return replaced, is_current
+            connection.execute(insert, row)
+            return replaced, True
 
         replaced, stored = await self._database.run(write)
         self.on_deleted(replaced)
         self._note_growth(size)
         return stored
 
-    async def remove(self, tenant: str | None, labels: Sequence[str]) -> int:
+    async def remove(self, tenant: str | None, labels: Sequence[str], part: str = _STORED_ANSWERS) -> int:
         """Remove the answers that carry all of `labels`: one tenant's, or with `None` everyone's."""
         chosen = [answers.c.labels.contains(label) for label in labels]
         if tenant is not None:
             chosen.append(answers.c.tenant == tenant)
-        now = {"removed_at": time.time()}
-        note = (
-            self._database.insert(removals)
-            .values(whose=_EVERY_TENANT if tenant is None else self.label("tenant", tenant), **now)
-            .on_conflict_do_update(index_elements=["whose"], set_=now)
-        )
-        await self._database.run(lambda connection: connection.execute(note))
-        return await self._delete(*chosen)
+        owner = _EVERY_TENANT if tenant is None else tenant
+        deleted = await self._runtime.erasures.erase(owner, [part], lambda sql: _delete(sql, *chosen))
+        self.on_deleted(deleted)
+        return len(deleted)
+
+    async def erase(self, tenant: str, session: str) -> int:
+        return await self.remove(tenant, [self.label("session", session)] if session else [], session)
 
     async def sweep(self) -> None:
         """Drop what has expired, and then the oldest answers until each bound holds."""
         self._unswept_bytes = 0
         await self._delete(answers.c.expires_at <= self._runtime.clock.now())
-        stale = removals.delete().where(removals.c.removed_at < time.time() - TICKET_SECONDS)
-        await self._database.run(lambda connection: connection.execute(stale))
 
         sizes = sa.select(answers.c.tenant, sa.func.sum(answers.c.size)).group_by(answers.c.tenant)
         used = await self._database.run(lambda connection: connection.execute(sizes).all())
@@ -126,10 +123,6 @@ class AnswerStore:
                 await self._trim(self._settings.max_tenant_bytes, answers.c.tenant == tenant)
         if sum(size for _, size in used) > self._settings.max_total_bytes:
             await self._trim(self._settings.max_total_bytes)
-
-    def _removals(self, tenant: str) -> sa.Select[float]:
-        theirs = removals.c.whose.in_([self.label("tenant", tenant), _EVERY_TENANT])
-        return sa.select(removals.c.removed_at).where(theirs)
 
     async def _read(self, tenant: str, chosen: Condition) -> dict[int, Answer]:
         now = self._runtime.clock.now()

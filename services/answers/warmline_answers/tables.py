@@ -20,11 +20,3 @@ answers = sa.Table(
     sa.Index("ix_answers_scope", "scope", "id"),
     sqlite_autoincrement=True,
 )
-
-# When a tenant last removed answers. A reply that was being fetched at that moment is not stored.
-removals = sa.Table(
-    "answer_removals",
-    metadata,
-    sa.Column("whose", sa.String, primary_key=True),
-    sa.Column("removed_at", sa.Double, nullable=False),
-)

@@ -17,7 +17,7 @@ class Ticket(msgspec.Struct, frozen=True):
     dialect: int
     labels: list[str]
     issued_at: float = 0.0
-    removals_seen: list[float] = []  # Any other removal came later, whatever the clocks say.
+    generation: int = 0  # Of the request, so that a later erasure or removal keeps its answer out.
     holder: str = ""  # The lease's token, for a leader.
 
     def seal(self, vault: Vault, tenant: str) -> bytes:

@@ -8,6 +8,7 @@ from warmline.prompt.notes import SCOPED_BETA, with_notes
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline_assembler import pins
+from warmline_assembler.conversations.clients import occasion_of
 from warmline_assembler.conversations.records import Conversation, id_of
 from warmline_assembler.layout.block_map import block_map
 from warmline_assembler.learning.feedback import Receipt
@@ -126,6 +127,8 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
         estimate=layout.prompt.tokens + layout.note_tokens,
         bought_hour=expected.usage.write_1h_tokens > 0,
         notes=layout.notes if conversation.has_notes else None,
+        occasion=occasion_of(turn.prompt, len(turn.prompt.messages)) if conversation.has_notes else b"",
+        generation=turn.generation,
         expectation=Expectation(
             cause,
             detail,

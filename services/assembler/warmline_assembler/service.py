@@ -12,6 +12,7 @@ from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import take_tagged
 from warmline.runtime import Runtime
+from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, records_table
 from warmline.v1 import assembler_pb2 as pb
 from warmline.v1.common_pb2 import (
@@ -54,7 +55,12 @@ class Assembler:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._conversations = Records(
-            runtime, _CONVERSATIONS, Conversation, limit=15_000, anchors_of=conversation_anchors
+            runtime,
+            _CONVERSATIONS,
+            Conversation,
+            limit=15_000,
+            anchors_of=conversation_anchors,
+            parts_of=lambda each: [each.session],
         )
         self._prompts = Records(
             runtime, _PROMPTS, PromptHistory, limit=5_000, anchors_of=lambda each: each.anchors
@@ -80,12 +86,13 @@ class Assembler:
             route = Route.FromString(receipt.route)
         except (msgspec.DecodeError, DecodeError):
             raise InvalidRequest("receipt: not one that Assemble returned") from None
-        if receipt.notes is not None and request.thinking_signature:
-            await self._notes.save(caller.tenant, receipt.session, request.thinking_signature, receipt.notes)
+        scope = Scope(caller.tenant, generation=min(receipt.generation, caller.generation))
+        if receipt.notes is not None and (signature := request.thinking_signature):
+            await self._notes.save(scope, receipt.session, signature, receipt.occasion, receipt.notes)
         response = (
             judge(receipt.expectation, request.usage) if request.HasField("usage") else pb.ObserveResponse()
         )
-        stores, now = await self._stores(caller), self._runtime.clock.now()
+        stores, now = await self._stores(scope), self._runtime.clock.now()
         if memory := recall_by_key(stores, receipt.conversation):
             feedback.learn(memory, receipt, request)
             memory.revise(stores)
@@ -110,7 +117,7 @@ class Assembler:
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
         tenant, session = caller.tenant, request.session
         records = await self._notes.erase(tenant, session)
-        records += await self._conversations.erase(tenant, lambda each: session in ("", each.session))
+        records += await self._conversations.erase(tenant, session)
         if not session:
             records += await self._prompts.erase(tenant) + await self._daily_texts.erase(tenant)
         return ForgetResponse(records=records)
@@ -121,6 +128,7 @@ class Assembler:
         remains, tagged = take_tagged(prompt.system) if settings.rearrange else ({}, [])
         return Turn(
             request=request,
+            generation=min(caller.generation, self._runtime.erasures.generation),
             headers=headers,
             prompt=prompt.with_(system=with_texts(prompt.system, remains)) if tagged else prompt,
             tagged=tagged,
@@ -142,13 +150,13 @@ class Assembler:
         )
         return prices_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
 
-    async def _stores(self, caller: Caller) -> Stores:
-        return Stores(await self._conversations.of(caller.tenant), await self._prompts.of(caller.tenant))
+    async def _stores(self, scope: Scope) -> Stores:
+        return Stores(scope, await self._conversations.of(scope.tenant), await self._prompts.of(scope.tenant))
 
     async def _injected(self, turn: Turn, past: Past, caller: Caller) -> Injected:
         earlier, notes, daily = past.earlier, {}, ""
         if turn.signatures and (earlier is None or earlier.has_notes):
-            notes = await self._notes.load(caller.tenant, turn.signatures)
+            notes = await self._notes.load(caller.tenant, turn.prompt, turn.signatures)
         if earlier and earlier.daily:
             daily = (await self._daily_texts.of(caller.tenant)).get(earlier.daily) or ""
         return Injected(notes, daily)
@@ -157,7 +165,7 @@ class Assembler:
         records, now = await self._daily_texts.of(caller.tenant), self._runtime.clock.now()
         held = records.held.get(memory.conversation.daily)
         if held is None or held.expires_at < now + _DAILY_RETENTION_SECONDS / 2:
-            records.put(memory.conversation.daily, text, now + _DAILY_RETENTION_SECONDS)
+            records.put(caller, memory.conversation.daily, text, now + _DAILY_RETENTION_SECONDS)
 
 
 def _prompt_of(request: pb.AssembleRequest) -> Prompt:

@@ -17,6 +17,7 @@ from warmline_assembler.markers.rules import Rules
 @dataclass(frozen=True)
 class Turn:
     request: AssembleRequest
+    generation: int
     headers: Mapping[str, str]
     prompt: Prompt  # The client's, less its tagged text.
     tagged: list[str]  # Volatile text from `system`.

@@ -18,7 +18,6 @@ from warmline_router import outgoing, unaided
 from warmline_router.admission import Admission
 from warmline_router.background.upkeep import Upkeep
 from warmline_router.context.summaries import Summaries
-from warmline_router.erasures import Erasures
 from warmline_router.messages import Parts, Request, Response
 from warmline_router.peers import Peers
 from warmline_router.reporting import accounting
@@ -45,16 +44,11 @@ class Pipeline:
         self._stored = StoredAnswers(runtime, peers.answers, self.outbox)
         self.upkeep = Upkeep(runtime, peers, self.outbox, self.admission)
         self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
-        self.erasures = Erasures(runtime, self._let_go, self.summaries.withdraw)
 
     async def answer(self, request: Request) -> Parts:
         turn = await self.begin(request)
         usual = self._stored.around(turn, self._fetch(turn))
         return fallback.around(turn, usual, self._settings.router.fallback_models, self.answer)
-
-    def _let_go(self, tenant: str, session: str) -> int:
-        self.summaries.forget(tenant, session)
-        return self.upkeep.forget(tenant, session)
 
     async def _fetch(self, turn: Turn) -> Parts:
         request = turn.request
@@ -152,13 +146,9 @@ class Pipeline:
 
     async def _conclude(self, turn: Turn) -> None:
         """Runs for every turn: answered, failed or cancelled."""
-        if self.erasures.overtook(turn):
-            return
         if turn.target.self_hosted:
             self.server_metrics.servers.add(turn.target.host)
         observed = await self._observe(turn)
-        if self.erasures.overtook(turn):  # While the assembler was being asked.
-            return
         record = accounting.usage_record(turn, observed)
         self.outbox.add(record)
         accounting.log_line(turn, record)
@@ -166,7 +156,8 @@ class Pipeline:
         if turn.status == 200 and not turn.untouched:
             if turn.refusals:
                 HEALED.labels(turn.step).inc()
-            if turn.sent_layout and not self.erasures.withdrew_summary_of(turn):
+            parts = (turn.session, turn.context.context.summary.id)
+            if turn.sent_layout and not self._runtime.erasures.is_erased(turn.request.caller, *parts):
                 self.summaries.remember(turn)
                 self.upkeep.follow(turn, turn.sent_layout, observed)
             await self.health.learn(turn, observed.verdict)

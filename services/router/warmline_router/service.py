@@ -76,14 +76,8 @@ class Router:
         return resolved
 
     async def forget(self, call: ForgetRequest, caller: Caller) -> ForgetResponse:
-        return await self.erase(call, caller, among_others=self.runtime.settings.replicated)
-
-    async def erase(self, call: ForgetRequest, caller: Caller, *, among_others: bool) -> ForgetResponse:
-        """`among_others` says that other routers may be running."""
-        records = await self.pipeline.erasures.begin(caller.tenant, call.session, among_others=among_others)
-        is_flushed = await self.pipeline.outbox.flush()  # Or usage would arrive after its erasure.
         asked = (peer.wait_for("forget", call, caller) for peer in self.peers.all)
-        failed = set() if is_flushed else {"stats"}
+        records, failed = 0, set()
         for peer, result in zip(
             self.peers.all, await asyncio.gather(*asked, return_exceptions=True), strict=True
         ):
@@ -95,7 +89,7 @@ class Router:
         records += await self.pipeline.pools.forget(caller.tenant, call.session)
         if not call.session:
             records += await self.pipeline.health.findings.erase(caller.tenant)
-        await self.pipeline.erasures.finish()
+        await self.runtime.erasures.scrub()
         if failed:
             raise Unavailable(f"not erased from {', '.join(sorted(failed))}; try again")
         return ForgetResponse(records=records)

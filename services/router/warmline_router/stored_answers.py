@@ -144,6 +144,7 @@ class StoredAnswers:
             UsageRecord(
                 request_id=turn.id,
                 tenant=turn.tenant,
+                generation=turn.request.caller.generation,
                 started_at=turn.started_at,
                 upstream=turn.target.host.name,
                 model=turn.model,

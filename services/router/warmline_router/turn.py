@@ -22,8 +22,6 @@ from warmline_router.routing.healing import Step
 from warmline_router.routing.ranking import home
 from warmline_router.sending import headers
 
-LONGEST_TURN_SECONDS = 7200  # An erasure is remembered this long, for turns that began before it.
-
 _MAX_MODEL_LENGTH = 512
 
 

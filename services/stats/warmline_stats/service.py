@@ -11,6 +11,7 @@ from warmline.auth import Caller
 from warmline.bounds import EVICTED
 from warmline.errors import Forbidden, InvalidRequest
 from warmline.runtime import Runtime
+from warmline.storage.erasures import Scope
 from warmline.v1 import stats_pb2 as pb
 from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
 from warmline_stats import metrics
@@ -42,12 +43,19 @@ class Stats:
             raise InvalidRequest(f"a batch holds at most {_LARGEST_BATCH} records")
         now, acts_for_others = self._runtime.clock.now(), caller.is_service or caller.is_operator
 
-        def entry(record: pb.UsageRecord) -> Entry:
-            tenant = (acts_for_others and record.tenant) or caller.tenant
-            return entry_of(record, tenant, now, self._runtime.prices)
+        def scope_of(record: pb.UsageRecord) -> Scope:
+            generation = record.generation if record.HasField("generation") else caller.generation
+            return Scope((acts_for_others and record.tenant) or caller.tenant, generation=generation)
 
         def store(connection: sa.Connection) -> Sequence[Entry]:
-            return self._ledger.append(connection, [entry(record) for record in request.records])
+            scopes = [scope_of(record) for record in request.records]
+            is_erased = self._runtime.erasures.guard(connection, scopes)
+            entries = [
+                entry_of(record, scope.tenant, now, self._runtime.prices)
+                for record, scope in zip(request.records, scopes, strict=True)
+                if not is_erased(scope, record.session)
+            ]
+            return self._ledger.append(connection, entries) if entries else []
 
         if request.records:
             metrics.count(await self._database.run(store))
@@ -70,8 +78,9 @@ class Stats:
         return (page.as_json if request.json else page.as_html)(view, stats, recent)
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
-        tenant, session, erased = as_name(caller.tenant), as_name(request.session), 0
+        tenant, session = as_name(caller.tenant), as_name(request.session)
         forget_some = partial(self._ledger.forget_calls, tenant=tenant, session=session)
+        erased = await self._runtime.erasures.erase(caller.tenant, [request.session], forget_some)
         while count := await self._database.run(forget_some):
             erased += count
         if not session:

@@ -68,7 +68,7 @@ class Summarizer(Editor):
             response.binding = msgspec.msgpack.encode(summary.binding)
             response.tokens_saved = conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
             if not request.dry_run:
-                self._store.renew(records, summary)
+                self._store.renew(caller, records, summary)
         fullness = conversation.fullness
         if fullness * HIGHEST_RATIO >= IDLE_FULLNESS and is_unasked_agent_loop(prompt, request.options):
             return

@@ -1,9 +1,12 @@
 """What clients reveal about a request: which conversation it belongs to, or that it belongs to none."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
+from hashlib import sha256
+from itertools import islice
 
-from warmline.prompt.blocks import Prompt, parts_of
+from warmline.prompt.blocks import THINKING_KINDS, Prompt, parts_of
 
 _SESSION_HEADERS = (
     "x-claude-code-session-id",
@@ -19,6 +22,7 @@ _SESSION_HEADERS = (
 _SESSION_FIELDS = ("session_id", "litellm_session_id")
 _SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)')
 _LONGEST_SESSION = 256
+_OCCASION_BLOCKS = 8  # Not the whole history, whose start a client may drop.
 
 # Front ends ask for titles, tags and follow-ups with a one-off prompt that opens in one of these ways.
 _SIDE_TASK = re.compile(
@@ -37,6 +41,19 @@ def session_named_by(headers: Mapping[str, str], prompt: Prompt) -> str:
         case {"user_id": str(user_id)} if found := _SESSION_IN_USER_ID.search(user_id):
             names.append(found[1] or found[2])
     return str(next(filter(None, names), ""))[:_LONGEST_SESSION]
+
+
+def occasion_of(prompt: Prompt, reply: int) -> bytes:
+    """A hash of the end user, and of what was last said before the message at `reply`."""
+    match prompt.fields:
+        case {"metadata": {"user_id": str(user)}} | {"safety_identifier": str(user)} | {"user": str(user)}:
+            user = _SESSION_IN_USER_ID.sub("", user)  # A resumed conversation gets a new one.
+        case _:
+            user = ""
+    blocks = prompt.history
+    before = (blocks[at] for at in reversed(range(bisect_left(blocks, reply, key=lambda each: each.message))))
+    said = islice((block.digest for block in before if block.kind not in THINKING_KINDS), _OCCASION_BLOCKS)
+    return sha256(b"".join(said) + user.encode(errors="replace")).digest()
 
 
 def is_side_request(prompt: Prompt) -> bool:

@@ -1,9 +1,14 @@
 """Drafts of the records that one request concerns. Nothing changes until they are kept."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeVar
+
 import msgspec
 from msgspec.structs import replace as copy
 
-from warmline.storage.records import TenantRecords
+from warmline.storage.erasures import Scope
+from warmline.storage.records import TenantRecords, merged
 from warmline_assembler.conversations.recognition import (
     History,
     Match,
@@ -13,14 +18,17 @@ from warmline_assembler.conversations.recognition import (
     habits_anchors,
     prompt_identity,
 )
-from warmline_assembler.conversations.records import Conversation, PromptHistory, id_of, id_of_all
+from warmline_assembler.conversations.records import Conversation, Entry, PromptHistory, id_of, id_of_all
 from warmline_assembler.turn import Turn
+
+R = TypeVar("R", Conversation, PromptHistory)
 
 _WHOLE_TENANT = "*"
 _RETENTION_SECONDS = 30 * 86_400
 
 
 class Stores(msgspec.Struct, frozen=True):
+    scope: Scope
     conversations: TenantRecords[Conversation]
     prompt_history: TenantRecords[PromptHistory]
 
@@ -29,17 +37,20 @@ class Memory(msgspec.Struct, frozen=True):
     conversation: Conversation
     prompt_history: PromptHistory
     tenant: PromptHistory
+    as_read: tuple[Conversation | None, PromptHistory, PromptHistory]
 
     def keep(self, stores: Stores, now: float) -> None:
-        until = now + _RETENTION_SECONDS
-        stores.conversations.put(self.conversation.key, self.conversation, until)
-        stores.prompt_history.put(self.prompt_history.key, self.prompt_history, until)
-        stores.prompt_history.put(_WHOLE_TENANT, self.tenant, until)
+        self.revise(stores, until := now + _RETENTION_SECONDS)
+        change = partial(_kept, self.as_read[2], self.tenant)
+        stores.prompt_history.update(stores.scope, _WHOLE_TENANT, change, until)
 
-    def revise(self, stores: Stores) -> None:
+    def revise(self, stores: Stores, until: float | None = None) -> None:
         """For what is learned between requests, which changes no anchor and nothing of the tenant's."""
-        stores.conversations.revise(self.conversation.key, self.conversation)
-        stores.prompt_history.revise(self.prompt_history.key, self.prompt_history)
+        scope, conversation, prompt = stores.scope, self.conversation, self.prompt_history
+        stores.conversations.update(
+            scope, conversation.key, partial(_kept, self.as_read[0], conversation), until
+        )
+        stores.prompt_history.update(scope, prompt.key, partial(_kept, self.as_read[1], prompt), until)
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -74,15 +85,14 @@ def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:
             conversation.key = key  # The other branch may go on too.
     conversation.prompt_key = prompt_history.key
     is_retry = match.relation == Relation.REPEAT and (conversation.failed or turn.request.retry)
-    memory = Memory(conversation, copy(prompt_history), _tenant_history(stores))
-    return memory, Past(history, match, earlier, is_retry)
+    return _drafted(stores, conversation, earlier, prompt_history), Past(history, match, earlier, is_retry)
 
 
 def recall_by_key(stores: Stores, conversation_key: str) -> Memory | None:
     conversation = stores.conversations.get(conversation_key)
     if conversation is None or (prompt_history := stores.prompt_history.get(conversation.prompt_key)) is None:
         return None
-    return Memory(copy(conversation), copy(prompt_history), _tenant_history(stores))
+    return _drafted(stores, copy(conversation), conversation, prompt_history)
 
 
 def _closest(
@@ -110,5 +120,30 @@ def _prompt_history(turn: Turn, stores: Stores) -> PromptHistory:
     return found or PromptHistory(f"{identity:016x}", habits_anchors(identity, turn.lines))
 
 
-def _tenant_history(stores: Stores) -> PromptHistory:
-    return copy(stores.prompt_history.get(_WHOLE_TENANT) or PromptHistory(_WHOLE_TENANT))
+def _drafted(
+    stores: Stores, draft: Conversation, earlier: Conversation | None, prompt: PromptHistory
+) -> Memory:
+    tenant = stores.prompt_history.get(_WHOLE_TENANT) or PromptHistory(_WHOLE_TENANT)
+    return Memory(draft, copy(prompt), copy(tenant), (earlier, prompt, tenant))
+
+
+def _kept(as_read: R | None, draft: R, stored: R | None) -> R:
+    """The draft, with whatever another request has changed since it was read."""
+    if as_read is None or stored is None or stored == as_read:
+        return draft
+    entries = _merged_entries(as_read.entries, draft.entries, stored.entries)
+    if _last_turn(stored) != _last_turn(as_read):  # The fields of two turns do not mix.
+        return copy(draft if _last_turn(draft) >= _last_turn(stored) else stored, entries=entries)
+    return copy(merged(as_read, draft, stored) or draft, entries=entries)
+
+
+def _merged_entries(
+    as_read: Sequence[Entry], mine: Sequence[Entry], theirs: Sequence[Entry]
+) -> tuple[Entry, ...]:
+    kept = [each for each in theirs if each in mine or each not in as_read]
+    added = [each for each in mine if each not in as_read]
+    return tuple({each.prefix: each for each in kept + added}.values())
+
+
+def _last_turn(record: Conversation | PromptHistory) -> float:
+    return record.seen_at if isinstance(record, Conversation) else 0

@@ -1,4 +1,8 @@
-"""The notes that thinking is bound to, encrypted, by the signature of that thinking."""
+"""The notes that thinking is bound to, encrypted.
+
+They are filed under the thinking's signature and the reply's occasion, since some upstreams give everybody
+one signature. Where even that is shared by different notes, neither is trusted.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -6,10 +10,14 @@ from hashlib import sha256
 
 import msgspec
 import sqlalchemy as sa
+from cryptography.exceptions import InvalidTag
 
+from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import Note
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown, metadata
+from warmline.storage.erasures import Scope
+from warmline_assembler.conversations.clients import occasion_of
 
 _RETENTION_SECONDS = 30 * 86_400
 _MOST_REPLIES = 10_000
@@ -31,11 +39,18 @@ class NoteStore:
 
     def __init__(self, runtime: Runtime) -> None:
         self._database, self._vault, self._clock = runtime.database, runtime.vault, runtime.clock
+        self._erasures = runtime.erasures
         runtime.sweep_every(600, self._sweep)
 
-    async def load(self, tenant: str, signatures: Mapping[int, str]) -> dict[int, list[Note]]:
-        replies = {_key(signature): index for index, signature in list(signatures.items())[-_MOST_REPLIES:]}
-        theirs = (bound_notes.c.tenant == tenant) & bound_notes.c.signature.in_(replies)
+    async def load(self, tenant: str, prompt: Prompt, signatures: Mapping[int, str]) -> dict[int, list[Note]]:
+        # The second key is for notes that were filed under a signature alone, as the first release did.
+        replies = {
+            index: (_key(signature, occasion_of(prompt, index)), _key(signature, b""))
+            for index, signature in list(signatures.items())[-_MOST_REPLIES:]
+        }
+        theirs = (bound_notes.c.tenant == tenant) & bound_notes.c.signature.in_(
+            {key for keys in replies.values() for key in keys}
+        )
         now = self._clock.now()
 
         def load_and_renew(connection: sa.Connection) -> Sequence[sa.Row[str, bytes, float]]:
@@ -51,30 +66,52 @@ class NoteStore:
             rows = await self._database.run_briefly(load_and_renew)
         except DatabaseDown:
             return {}
-        return {replies[row.signature]: _decode(self._vault.open(tenant, row.sealed)) for row in rows}
+        sealed = {row.signature: row.sealed for row in rows}
+        found = {index: sealed.get(key, sealed.get(older)) for index, (key, older) in replies.items()}
+        opened = {index: self._open(tenant, each) for index, each in found.items() if each}
+        return {index: notes for index, notes in opened.items() if notes is not None}
 
-    async def save(self, tenant: str, session: str, signature: str, notes: list[Note]) -> None:
+    async def save(
+        self, scope: Scope, session: str, signature: str, occasion: bytes, notes: list[Note]
+    ) -> None:
+        tenant, key = scope.tenant, _key(signature, occasion)
         row = {
             "tenant": tenant,
-            "signature": _key(signature),
+            "signature": key,
             "session": session,
             "sealed": self._vault.seal(tenant, msgspec.msgpack.encode(notes)),
             "expires_at": self._clock.now() + _RETENTION_SECONDS,
         }
         insert = self._database.insert(bound_notes).on_conflict_do_nothing()
+        same_key = (bound_notes.c.tenant == tenant) & (bound_notes.c.signature == key)
+
+        def save(connection: sa.Connection) -> None:
+            if self._erasures.guard(connection, [scope])(scope, session):
+                return
+            connection.execute(insert, row)
+            filed = connection.scalar(sa.select(bound_notes.c.sealed).where(same_key))
+            if self._open(tenant, filed or b"") != notes:
+                connection.execute(bound_notes.update().where(same_key).values(sealed=b""))
+
         with contextlib.suppress(DatabaseDown):
-            await self._database.run_briefly(lambda connection: connection.execute(insert, row))
+            await self._database.run_briefly(save)
 
     async def erase(self, tenant: str, session: str) -> int:
         erase = bound_notes.delete().where(bound_notes.c.tenant == tenant)
         if session:
             erase = erase.where(bound_notes.c.session == session)
-        return await self._database.run(lambda connection: connection.execute(erase).rowcount)
+        return await self._erasures.erase(tenant, [session], lambda sql: sql.execute(erase).rowcount)
+
+    def _open(self, tenant: str, sealed: bytes) -> list[Note] | None:
+        try:
+            return _decode(self._vault.open(tenant, sealed))
+        except (InvalidTag, ValueError, msgspec.DecodeError):
+            return None
 
     async def _sweep(self) -> None:
         expired = bound_notes.delete().where(bound_notes.c.expires_at <= self._clock.now())
         await self._database.run(lambda connection: connection.execute(expired))
 
 
-def _key(signature: str) -> str:
-    return sha256(signature.encode()).hexdigest()
+def _key(signature: str, occasion: bytes) -> str:
+    return sha256(signature.encode() + occasion).hexdigest()

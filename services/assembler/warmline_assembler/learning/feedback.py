@@ -34,6 +34,8 @@ class Receipt(msgspec.Struct, frozen=True):
     bought_hour: bool
     notes: list[Note] | None  # Set where they must be filed under the reply's signature.
     expectation: Expectation
+    occasion: bytes = b""  # What the reply answers: the other half of what its notes are filed under.
+    generation: int = 0
 
 
 def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from warmline.auth import Caller
 from warmline.dialects import read_reply
@@ -45,8 +46,9 @@ class Upkeep:
         self._runtime, self._clock, self._peers, self._outbox = runtime, runtime.clock, peers, outbox
         self._budget, self._admission = Budget(runtime), admission
         self._held = HeldRequests(runtime.settings.router.held_megabytes)
-        self._summaries: dict[asyncio.Task[object], tuple[str, str]] = {}  # With their tenant and session.
+        self._summaries: dict[asyncio.Task[object], tuple[Caller, str]] = {}  # With their caller and session.
         runtime.closing.callback(self._held.drop_all, lambda _: True)
+        runtime.erasures.subscribe(self._drop_erased)
 
     def follow(self, turn: Turn, layout: AssembleResponse, observed: ObserveResponse) -> None:
         """Plans what comes after a turn that was answered with this layout."""
@@ -68,26 +70,24 @@ class Upkeep:
             summary.body, summary.sent_body = turn.gist.body, turn.sent
             self._runtime.spawn(self.compress(summary, turn.request.caller, turn.target.is_relay))
 
-    def forget(self, tenant: str, session: str) -> int:
-        for job, (owner, theirs) in self._summaries.items():
-            if owner == tenant and session in ("", theirs):
+    def _drop_erased(self) -> None:
+        is_erased = self._runtime.erasures.is_erased
+        for job, (caller, session) in self._summaries.items():
+            if is_erased(caller, session):
                 job.cancel()
-        return self._held.drop_all(
-            lambda held: held.caller.tenant == tenant and session in ("", held.session)
-        )
-
-    def withdraw(self, summary_ids: Container[str]) -> None:
-        self._held.drop_all(lambda held: held.summary_id in summary_ids)
+        self._held.drop_all(lambda held: is_erased(held.caller, held.session, held.summary_id))
 
     async def compress(self, request: CompressRequest, caller: Caller, via_relay: bool) -> CompressResponse:
         """Never raises: a lost job starts again on the next turn."""
+        if self._runtime.erasures.is_erased(caller, request.session):
+            return CompressResponse(reason="the conversation was erased")
         if len(self._summaries) >= _MOST_SUMMARIES:
             OVERFLOW.labels("summaries").inc()
             return CompressResponse(reason="too many summaries are being written", running=True)
         job, started_at = asyncio.current_task(), self._clock.now()
         assert job is not None
-        self._summaries[job] = caller.tenant, request.session
-        as_router = Caller(caller.tenant, is_service=True)
+        self._summaries[job] = caller, request.session
+        as_router = replace(caller, provider_key="", is_service=True)
         try:
             response: CompressResponse = await self._peers.summarizer.wait_for("compress", request, as_router)
         except Exception as error:
@@ -97,7 +97,7 @@ class Upkeep:
             del self._summaries[job]
         for call in response.calls:
             record = own_call(call, caller.tenant, started_at)
-            record.session = request.session
+            record.session, record.generation = request.session, caller.generation
             record.via_relay = via_relay and call.upstream == request.route.upstream
             self._outbox.add(record)
         if response.compressed:  # The next turn starts from the summary, so the old prefix is of no more use.
@@ -191,6 +191,7 @@ class Upkeep:
         return UsageRecord(
             request_id=os.urandom(12).hex(),
             tenant=held.caller.tenant,
+            generation=held.caller.generation,
             started_at=started_at,
             upstream=route.upstream,
             model=held.model,

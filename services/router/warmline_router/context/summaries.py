@@ -1,7 +1,6 @@
 """The router's side of BP2 and BP3: asking for them, doing without the summarizer, and overflow."""
 
 import asyncio
-from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
+from warmline.storage.erasures import Scope
 from warmline.summary_policy import is_unasked_agent_loop, says_too_long, takes_summaries
 from warmline.v1.common_pb2 import AppliedSummary
 from warmline.v1.summarizer_pb2 import GetContextResponse
@@ -40,6 +40,7 @@ class _Seen:
     id: str
     text: str
     binding: Binding
+    scope: Scope
 
 
 class Summaries:
@@ -57,11 +58,12 @@ class Summaries:
             _REMEMBERED_SECONDS,
             size_of=lambda seen: len(seen.text) + 2 * len(seen.binding.shown),
         )
+        runtime.erasures.subscribe(self._drop_erased)
 
     async def add_context(self, turn: Turn, prompt: Prompt, dry_run: bool) -> None:
         question, caller = (
             outgoing.context_request(turn, prompt, dry_run),
-            Caller(turn.tenant, is_service=True),
+            Caller(turn.tenant, is_service=True, generation=turn.request.caller.generation),
         )
         answer = await self._summarizer.ask("get_context", question, caller, size=len(turn.request.body))
         turn.lacks_summarizer = answer is None
@@ -81,17 +83,13 @@ class Summaries:
             self._seen[key] = seen
         elif len(turn.context.binding) < _REMEMBERED_BYTES // 4:
             binding = msgspec.msgpack.decode(turn.context.binding, type=Binding)
-            self._seen[key] = _Seen(summary.id, summary.text, binding)
+            scope = Scope(turn.tenant, generation=turn.request.caller.generation)
+            self._seen[key] = _Seen(summary.id, summary.text, binding, scope)
 
-    def forget(self, tenant: str, session: str) -> None:
-        for key in [key for key in self._seen if key[0] == tenant and session in ("", key[1])]:
-            self._seen.pop(key, None)
-
-    def withdraw(self, ids: Container[str]) -> None:
-        """Their user has deleted or corrected them."""
-        self._upkeep.withdraw(ids)
-        for key in [key for key, seen in self._seen.items() if seen.id in ids]:
-            self._seen.pop(key, None)
+    def _drop_erased(self) -> None:
+        for (tenant, session), seen in list(self._seen.items()):
+            if self._runtime.erasures.is_erased(seen.scope, session, seen.id):
+                self._seen.pop((tenant, session), None)
 
     async def overflow(self, turn: Turn, error: bytes) -> Response | None:
         """A retryable error in place of the upstream's, if a summary would make this request fit."""

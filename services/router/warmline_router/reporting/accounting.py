@@ -32,6 +32,7 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
     record = UsageRecord(
         request_id=turn.id,
         tenant=turn.tenant,
+        generation=turn.request.caller.generation,
         started_at=turn.started_at,
         upstream=turn.target.host.name,
         model=turn.model,

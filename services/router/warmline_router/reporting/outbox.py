@@ -32,7 +32,6 @@ class Outbox:
     def __init__(self, runtime: Runtime, stats: Peer) -> None:
         self._runtime, self._stats = runtime, stats
         self._pending: list[UsageRecord] = []
-        self._overdue: set[asyncio.Task[None]] = set()  # Calls that go on, though their batch is spooled.
         self._spool = _Spool(
             runtime.settings.data_dir / "usage-spool", runtime.settings.router.spool_megabytes
         )
@@ -48,10 +47,8 @@ class Outbox:
             OVERFLOW.labels("usage").inc()
 
     async def flush(self) -> bool:
-        """Says whether stats now has everything, with no copy still on its way."""
+        """Says whether stats now has everything."""
         await self._send_pending()
-        if self._overdue:
-            await asyncio.wait(self._overdue)
         return await self._resend()
 
     async def _send_pending(self) -> None:
@@ -67,8 +64,7 @@ class Outbox:
         finally:
             if not (sending.done() and sending.result()):
                 is_spooled = self._spool.add(self._runtime.vault.seal("usage", batch.SerializeToString()))
-                self._overdue.add(overdue := self._runtime.spawn(asyncio.wait([sending])))
-                overdue.add_done_callback(self._overdue.discard)
+                self._runtime.spawn(asyncio.wait([sending]))  # Left to end, so that a stall is noticed.
         if not is_spooled and not await sending:  # The disk is full, so memory is all that is left.
             records = [*batch.records, *self._pending]
             self._pending = records[:_MOST_PENDING]

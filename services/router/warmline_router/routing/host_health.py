@@ -92,7 +92,7 @@ class HostHealth:
     ) -> None:
         until = self._clock.now() + span.total_seconds()
         finding = Finding(turn.route.upstream, turn.model, reason, until, max_ttl, leave_alone)
-        (await self._records(turn.tenant)).put(_key(turn), finding, until)
+        (await self._records(turn.tenant)).put(turn.request.caller, _key(turn), finding, until)
         change = "marks for 5m" if max_ttl == TTL_5M else "adds no markers"
         wait = "a week" if span == _WEEK else "an hour"
         self._warn_once(

@@ -42,7 +42,7 @@ class Seat(msgspec.Struct, frozen=True, gc=False):
 class Pools:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._timeout = runtime, runtime.settings.router.upstream_timeout_seconds
-        self._seats = Records(runtime, pool_seats, Seat, limit=15_000)
+        self._seats = Records(runtime, pool_seats, Seat, limit=15_000, parts_of=lambda seat: [seat.session])
         self._health, self._complaints = PoolHealth(runtime), Complaints()
         self._load: Counter[str] = Counter()
         self._open: dict[str, str] = {}  # From a turn's id to its member.
@@ -92,7 +92,7 @@ class Pools:
             self._load[member] -= 1
 
     async def forget(self, tenant: str, session: str) -> int:
-        return await self._seats.erase(tenant, lambda seat: session in ("", seat.session))
+        return await self._seats.erase(tenant, session)
 
     async def _post_to_member(self, turn: Turn) -> Reply:
         self.occupy(turn)
@@ -130,13 +130,14 @@ class Pools:
             raise
 
     async def _keep_seat(self, turn: Turn, *, has_answered: bool) -> None:
-        """An answer moves or renews a seat but never makes one, or it would undo an erasure."""
+        """A seat is taken when the call starts, and only an answer moves or renews it."""
         records, key, now = await self._seats.of(turn.tenant), self._key(turn), self._runtime.clock.now()
-        member, seat = turn.target.host.name, records.get(key)
-        is_stale = seat is not None and (seat.member != member or now > seat.renewed_at + _RENEWAL_SECONDS)
-        if is_stale if has_answered else seat is None:
-            session = turn.session if turn.pool[0].self_hosted else ""
-            records.put(key, Seat(member, session, now), now + _SEAT_SECONDS)
+        taken = Seat(turn.target.host.name, turn.session if turn.pool[0].self_hosted else "", now)
+        seat, caller, until = records.get(key), turn.request.caller, now + _SEAT_SECONDS
+        if seat is None:
+            records.update(caller, key, lambda other: other or taken, until)
+        elif has_answered and (seat.member != taken.member or now > seat.renewed_at + _RENEWAL_SECONDS):
+            records.put(caller, key, taken, until)
 
     def _key(self, turn: Turn) -> str:
         return self._runtime.vault.digest("seat", f"{turn.model}\n{_conversation(turn)}")[:16].hex()

@@ -16,7 +16,6 @@ from warmline_summarizer.configuration import digest_endpoint
 from warmline_summarizer.daily.file import digest_of
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.daily.text import DailyText, newest_versions, versions
-from warmline_summarizer.lease import leased
 from warmline_summarizer.writing.model import ask
 from warmline_summarizer.writing.requests import standalone
 
@@ -57,7 +56,7 @@ class Refresher:
         if not self._settings.has_sources:
             raise Misconfigured("daily: there is nothing to refresh from; set `template`, `files` or `urls`")
         try:
-            async with leased(self._runtime, "daily refresh") as is_mine:
+            async with self._runtime.leases.hold("daily refresh") as is_mine:
                 reason = (
                     await self._refresh(force, scheduled) if is_mine else "another replica is refreshing it"
                 )

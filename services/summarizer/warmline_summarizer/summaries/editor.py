@@ -47,9 +47,9 @@ class Editor:
         correction = msgspec.structs.replace(
             newest, id=secrets.token_hex(8), text=text, corrected=True, created_at=self._clock.now()
         )
-        stored = await self._store.add(caller.tenant, correction, newest)
+        stored = await self._store.add(caller, correction, newest)
         with suppress(DatabaseDown):  # It serves from memory, and routers see it on the next turn.
-            await self._store.withdraw([newest.id, *newest.earlier])
+            await self._store.withdraw(caller.tenant, [newest.id, *newest.earlier])
         return pb.CorrectSummaryResponse(summary=_described(stored))
 
     async def undo_summary(self, request: pb.UndoSummaryRequest, caller: Caller) -> pb.UndoSummaryResponse:
@@ -64,10 +64,7 @@ class Editor:
         return pb.DeleteSummaryResponse(records=await self._erase_and_pause(versions, caller))
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
-        records = await self._store.of(caller.tenant)
-        ids = {summary.id for summary in of_session(records, request.session)} if request.session else None
-        await self._store.erase_pause(caller.tenant, request.session)
-        return ForgetResponse(records=await self._store.erase(caller.tenant, ids))
+        return ForgetResponse(records=await self._store.forget(caller.tenant, request.session))
 
     async def callers(self, session: str = "") -> list[Caller]:
         """For the command line: one for each tenant that has summaries, of this session if one is named."""
@@ -84,7 +81,7 @@ class Editor:
 
     async def _erase_and_pause(self, summaries: list[Summary], caller: Caller) -> int:
         """Without the pause, the next turn would write the summary again."""
-        await self._store.pause(caller.tenant, Pause(summaries[0].session, self._clock.now() + DAY))
+        await self._store.pause(caller, Pause(summaries[0].session, self._clock.now() + DAY))
         return await self._store.erase(caller.tenant, {summary.id for summary in summaries})
 
 

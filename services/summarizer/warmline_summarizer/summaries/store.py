@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from warmline.errors import NotFound
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
-from warmline.storage import erasures
 from warmline.storage.database import DatabaseDown
+from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, TenantRecords, records_table
 
 DAY = 86_400
@@ -57,9 +57,14 @@ class Store:
         limit = runtime.settings.summaries.most_per_tenant
         self._lifetime = runtime.settings.summaries.expiry_days * DAY
         self._summaries = Records(
-            runtime, _summaries, Summary, limit=limit, anchors_of=lambda summary: map(hash, summary.anchors)
+            runtime,
+            _summaries,
+            Summary,
+            limit=limit,
+            anchors_of=lambda summary: map(hash, summary.anchors),
+            parts_of=lambda summary: (summary.session, summary.id, *summary.earlier),
         )
-        self._pauses = Records(runtime, _pauses, Pause, limit=limit)
+        self._pauses = Records(runtime, _pauses, Pause, limit=limit, parts_of=lambda pause: [pause.session])
 
     async def of(self, tenant: str) -> TenantRecords[Summary]:
         return await self._summaries.of(tenant)
@@ -68,16 +73,18 @@ class Store:
         having = sa.select(_summaries.c.tenant).where(_summaries.c.sealed.is_not(None)).distinct()
         return await self._runtime.database.run(lambda sql: sql.scalars(having).all())
 
-    def renew(self, records: TenantRecords[Summary], summary: Summary) -> None:
+    def renew(self, scope: Scope, records: TenantRecords[Summary], summary: Summary) -> None:
         """Put off the expiry of a summary and its fallbacks, with at most one write a day."""
-        if summary.expires_at < self._runtime.clock.now() + self._lifetime - DAY:
-            for earlier in filter(None, map(records.get, reversed(summary.earlier))):
-                self._put(records, earlier)
-            self._put(records, summary)
+        until = self._runtime.clock.now() + self._lifetime
+        if summary.expires_at < until - DAY:
+            for key in (*reversed(summary.earlier), summary.id):
+                records.update(
+                    scope, key, lambda each: each and msgspec.structs.replace(each, expires_at=until), until
+                )
 
-    async def add(self, tenant: str, summary: Summary, after: Summary | None) -> Summary:
+    async def add(self, scope: Scope, summary: Summary, after: Summary | None) -> Summary:
         """Store the successor of `after`, unless that has been erased or corrected in the meantime."""
-        records = await self.of(tenant)
+        records = await self.of(scope.tenant)
         if after is not None:
             corrections = (each for _, each in records.items() if each.corrected)
             if not records.get(after.id) or any(each.earlier[0] == after.id for each in corrections):
@@ -85,41 +92,42 @@ class Store:
             earlier = [after.id, *after.earlier]
             summary = msgspec.structs.replace(summary, earlier=earlier[: _VERSIONS_KEPT - 1])
             for key in earlier[_VERSIONS_KEPT - 1 :]:
-                records.delete(key)
+                records.delete(scope, key)
         serial = max((each.serial for _, each in records.items()), default=0) + 1
-        stored = self._put(records, msgspec.structs.replace(summary, serial=serial))
+        until = self._runtime.clock.now() + self._lifetime
+        records.put(
+            scope, summary.id, msgspec.structs.replace(summary, serial=serial, expires_at=until), until
+        )
         await _save_if_possible(self._summaries)
+        if (stored := records.get(summary.id)) is None:
+            raise Superseded("the summary was erased in the meantime")
         return stored
 
-    async def erase(self, tenant: str, ids: set[str] | None = None) -> int:
-        """These summaries or, without `ids`, all of the tenant's."""
-        await self.withdraw((await self.of(tenant)).held if ids is None else ids)
-        return await self._summaries.erase(tenant, lambda summary: ids is None or summary.id in ids)
+    async def erase(self, tenant: str, ids: set[str]) -> int:
+        return await self._summaries.erase(tenant, *ids)
 
-    async def withdraw(self, ids: Iterable[str]) -> None:
-        """Routers keep copies, to serve while the summarizer is down."""
-        if summaries := frozenset(ids):
-            await erasures.post(self._runtime, erasures.Notice(summaries=summaries).seal(self._runtime))
+    async def forget(self, tenant: str, session: str) -> int:
+        """A session's summaries and pause or, without one, the tenant's."""
+        theirs = of_session(await self.of(tenant), session) if session else []
+        await self._pauses.erase(tenant, session)
+        return await self._summaries.erase(tenant, session, *(summary.id for summary in theirs))
 
-    async def erase_pause(self, tenant: str, session: str) -> None:
-        await self._pauses.erase(tenant, lambda pause: session in ("", pause.session))
+    async def withdraw(self, tenant: str, ids: Iterable[str]) -> None:
+        """They stay, for an undo. But routers drop their copies, and no job under way builds on them."""
+        await self._summaries.save()
+        await self._runtime.erasures.erase(tenant, ids, lambda _: None)
 
     async def pause_of(self, tenant: str, session: str) -> Pause | None:
         return (await self._pauses.of(tenant)).get(self.name_of(tenant, session))
 
-    async def pause(self, tenant: str, pause: Pause) -> None:
-        records = await self._pauses.of(tenant)
-        records.put(self.name_of(tenant, pause.session), pause, pause.until + DAY)
+    async def pause(self, scope: Scope, pause: Pause) -> None:
+        records = await self._pauses.of(scope.tenant)
+        records.put(scope, self.name_of(scope.tenant, pause.session), pause, pause.until + DAY)
         await _save_if_possible(self._pauses)
 
     def name_of(self, tenant: str, session: str) -> str:
         """A session's name may be a user's own words, so SQL sees only its hash."""
         return self._runtime.vault.digest("summary session", f"{tenant}\n{session}").hex()[:32]
-
-    def _put(self, records: TenantRecords[Summary], summary: Summary) -> Summary:
-        summary = msgspec.structs.replace(summary, expires_at=self._runtime.clock.now() + self._lifetime)
-        records.put(summary.id, summary, summary.expires_at)
-        return summary
 
 
 def bound_to(history: History, records: TenantRecords[Summary], named: str) -> Bound | None:

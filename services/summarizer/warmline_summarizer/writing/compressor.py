@@ -18,7 +18,6 @@ from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer.configuration import summary_endpoint
 from warmline_summarizer.daily.text import DailyText
-from warmline_summarizer.lease import leased
 from warmline_summarizer.summaries.planning import Conversation, Limits, plan_for
 from warmline_summarizer.summaries.store import Bound, Pause, Store, Summary, Superseded, bound_to, of_session
 from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait
@@ -71,17 +70,17 @@ class Compressor:
             return CompressResponse(reason="too many summaries are being written", running=True)
         self._running.add(name)
         try:
-            async with leased(self._runtime, f"summary {name}", self._holder) as is_mine:
+            async with self._runtime.leases.hold(f"summary {name}", self._holder) as is_mine:
                 if not is_mine:
                     return busy
-                return await self._compress(request, caller.tenant, session, prompt, endpoint)
+                return await self._compress(request, caller, session, prompt, endpoint)
         finally:
             self._running.discard(name)
 
     async def _compress(
-        self, request: CompressRequest, tenant: str, session: str, prompt: Prompt, endpoint: Endpoint
+        self, request: CompressRequest, caller: Caller, session: str, prompt: Prompt, endpoint: Endpoint
     ) -> CompressResponse:
-        history, records = History(prompt), await self._store.of(tenant)
+        history, records = History(prompt), await self._store.of(caller.tenant)
         bound = bound_to(history, records, request.options.session)
         previous = bound.summary if bound else None
         conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
@@ -90,7 +89,7 @@ class Compressor:
             conversation = replace(
                 conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
             )
-        pause = await self._store.pause_of(tenant, session)
+        pause = await self._store.pause_of(caller.tenant, session)
         newest = next(iter(of_session(records, session)), None)
         voided = newest if newest is not previous else None
         urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
@@ -100,7 +99,7 @@ class Compressor:
         async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
             now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
             summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
-            return await self._store.add(tenant, summary, after=previous)
+            return await self._store.add(caller, summary, after=previous)
 
         job = Job(self._runtime, request, endpoint, conversation, history, previous, save)
         if (plan := plan_for(conversation, history, job.lasting)) is None:
@@ -112,15 +111,15 @@ class Compressor:
         except Superseded:
             return CompressResponse(reason="its user changed the summary in the meantime", calls=job.calls)
         except Unavailable as error:
-            await self._back_off(tenant, session, pause, error)
+            await self._back_off(caller, session, pause, error)
             return CompressResponse(reason=str(error), calls=job.calls)
         if pause:
-            await self._store.pause(tenant, Pause(session, until=self._runtime.clock.now()))
+            await self._store.pause(caller, Pause(session, until=self._runtime.clock.now()))
         log.info("SUMMARY %s now stands in for %d messages", summary.id, len(summary.binding.replaced))
         return CompressResponse(compressed=True, calls=job.calls)
 
-    async def _back_off(self, tenant: str, session: str, pause: Pause | None, error: Unavailable) -> None:
+    async def _back_off(self, caller: Caller, session: str, pause: Pause | None, error: Unavailable) -> None:
         failures = (pause.failures if pause else 0) + 1
         wait = backoff_seconds(failures)
         log.warning("No summary was made, so the history stays as it is for at least %d s: %s", wait, error)
-        await self._store.pause(tenant, Pause(session, self._runtime.clock.now() + wait, failures))
+        await self._store.pause(caller, Pause(session, self._runtime.clock.now() + wait, failures))
