@@ -33,7 +33,7 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     )
     prefixes = Prefixes(layout.prompt, turn.request.route.upstream, ratio, known, turn.now)
     _learn_changes(turn, past, memory, layout, prefixes)
-    draft = Draft(turn, past, memory, layout, prefixes, landmarks(turn, layout, memory, prefixes.head))
+    draft = Draft(turn, past, memory, layout, prefixes, landmarks(turn, past, layout, memory, prefixes.head))
     _count_shared_use(draft)
 
     added = strategy.added_markers(draft)
@@ -114,4 +114,4 @@ def _remember(draft: Draft, expected: Forecast, opening: str) -> None:
     conversation.entries = with_entries(conversation.entries, expected.entries)
     conversation.opening = opening
     conversation.tokens, conversation.lasting_tokens = prefixes.all_tokens, prefixes.tokens(marks.lasting)
-    conversation.lasting_history = len(draft.past.history.ids) - (end - max(marks.lasting, marks.head))
+    conversation.lasting_history = len(draft.turn.prompt.history) - (end - max(marks.lasting, marks.head))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warmline.prompt.blocks import Prompt, parts_of
+from warmline.prompt.blocks import Block, Prompt, parts_of
 from warmline.storage.records import TenantRecords
 from warmline_assembler.conversations.records import (
     Conversation,
@@ -45,8 +45,9 @@ class Relation(IntEnum):
 
 
 class History(msgspec.Struct, frozen=True):
-    """A request's history, reduced to what recognition needs."""
+    """A request's history, reduced to what recognition needs. A prefill is no part of it."""
 
+    blocks: Sequence[Block]
     ids: "array[int]"
     last_reply: int
     client_id: int
@@ -54,9 +55,10 @@ class History(msgspec.Struct, frozen=True):
 
     @staticmethod
     def of(prompt: Prompt, client_id: int) -> "History":
-        blocks = prompt.history
+        blocks = _without_prefill(prompt.history)
         replies = (index for index in reversed(range(len(blocks))) if blocks[index].role == "assistant")
-        return History(ids_of(blocks), next(replies, -1), client_id, id_of_all(ids_of(prompt.system_blocks)))
+        system_id = id_of_all(ids_of(prompt.system_blocks))
+        return History(blocks, ids_of(blocks), next(replies, -1), client_id, system_id)
 
 
 class Match(msgspec.Struct, frozen=True):
@@ -116,6 +118,14 @@ def find_habits(
     return None
 
 
+def _without_prefill(blocks: Sequence[Block]) -> Sequence[Block]:
+    """The opening words of the coming reply, which would pass for a reply that never changes."""
+    end = len(blocks)
+    while end and blocks[end - 1].role == "assistant":
+        end -= 1
+    return blocks[:end] if 0 < end < len(blocks) else blocks
+
+
 def _candidates(records: TenantRecords[T], probes: Iterable[int], tie_break: Callable[[T], Any]) -> list[T]:
     """The records that share the most probes. A probe that many share, such as "ok", counts for little."""
     votes: dict[str, float] = defaultdict(float)
@@ -149,6 +159,10 @@ def _is_next_turn(earlier: Conversation, before: "array[int]", now: History, kep
         and now.last_reply > earlier.last_reply
         and (kept == len(before) or kept > 1)
     ):
+        return True
+    closing = before[kept:]  # Sent again behind a new reply, it may well hold a scripted one.
+    has_grown = 0 < kept < len(now.ids) - len(closing) and now.blocks[kept].role == "assistant"
+    if has_grown and now.ids[-len(closing) :] == closing:
         return True
     # Something was dropped, moved or rewritten, so go by what the two still have in common.
     old, new = set(before), set(now.ids)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from warmline.prompt.notes import ends_in_prefill, note_position
+from warmline.prompt.notes import note_position
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.layout.steps import Layout
 from warmline_assembler.learning import changes
@@ -35,13 +35,13 @@ class Draft(msgspec.Struct, frozen=True):
         return self.prefixes.all_tokens >= self.turn.rules.profile.min_tokens
 
 
-def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
+def landmarks(turn: Turn, past: Past, layout: Layout, memory: Memory, head: int) -> Landmarks:
     prompt, seen = layout.prompt, memory.conversation.changes
     shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
     bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
-    end = len(prompt.history)
-    if layout.notes or ends_in_prefill(prompt.messages):
-        # Notes go here, and a prefill comes back as part of a longer reply.
+    # A prefill comes back as part of a longer reply.
+    end = length = len(prompt.history) - (len(turn.prompt.history) - len(past.history.ids))
+    if layout.notes:
         last = note_position(prompt.messages)
         while end and last is not None and prompt.history[end - 1].message > last:
             end -= 1
@@ -49,7 +49,7 @@ def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmark
     holds = changes.head_survival(seen)
     survival = {min(head, seen.head_kept): 1.0} if holds < 1 else {}
     survival.setdefault(shared, holds)
-    for position, chance in changes.history_survival(seen, len(prompt.history)).items():
+    for position, chance in changes.history_survival(seen, length).items():
         survival.setdefault(head + min(position, end), holds * chance)
     lasting = max((position for position, chance in survival.items() if chance >= LIKELY), default=0)
     return Landmarks(bp1, shared, head, survival, lasting)
