@@ -61,4 +61,10 @@ VERDICTS: dict[int, Advice] = {
     pb.VERDICT_SUMMARISED: Advice(
         "summarised", "Nothing to fix: a changed summary costs one rewrite of the history behind it."
     ),
+    pb.VERDICT_WRITES_UNREAD: Advice(
+        "writes unread",
+        "Nothing read the last writes, so they have stopped until they would pay again. Send earlier "
+        "messages unchanged (no relative times), drop a `--ttl` that your pauses outlast, or run "
+        "`warmline doctor` to see whether the upstream reads.",
+    ),
 }

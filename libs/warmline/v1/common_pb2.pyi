@@ -187,6 +187,8 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     """Nothing was written, because no write was expected to pay."""
     VERDICT_SUMMARISED: _Verdict.ValueType  # 13
     """A new summary took the place of old turns, so the history behind it was written again."""
+    VERDICT_WRITES_UNREAD: _Verdict.ValueType  # 14
+    """Writes went unread, so they have stopped until they would pay again."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
     """Why a request read from the cache, or did not."""
@@ -218,6 +220,8 @@ VERDICT_NOT_WORTH_WRITING: Verdict.ValueType  # 12
 """Nothing was written, because no write was expected to pay."""
 VERDICT_SUMMARISED: Verdict.ValueType  # 13
 """A new summary took the place of old turns, so the history behind it was written again."""
+VERDICT_WRITES_UNREAD: Verdict.ValueType  # 14
+"""Writes went unread, so they have stopped until they would pay again."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 class _Edit:

@@ -11,7 +11,7 @@ from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import common_start, id_of, id_of_all, unpack
 from warmline_assembler.layout.steps import Injected, Layout, lay_out
 from warmline_assembler.learning import changes, timing
-from warmline_assembler.markers import strategy
+from warmline_assembler.markers import strategy, unread
 from warmline_assembler.markers.draft import Draft, landmarks
 from warmline_assembler.markers.entries import Forecast, Prefixes, forecast, with_entries
 from warmline_assembler.markers.slots import own_markers
@@ -33,10 +33,10 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     )
     prefixes = Prefixes(layout.prompt, turn.request.route.upstream, ratio, known, turn.now)
     _learn_changes(turn, past, memory, layout, prefixes)
-    draft = Draft(turn, past, memory, layout, prefixes, landmarks(turn, past, layout, memory, prefixes.head))
+    draft = Draft(turn, past, memory, layout, prefixes, landmarks(turn, layout, memory, prefixes.head))
     _count_shared_use(draft)
 
-    added = strategy.added_markers(draft)
+    added = unread.permitted(draft, strategy.added_markers(draft))
     markers = own_markers(layout.prompt)[0] | added
     # A provider that caches by itself acts as if the end of what lasts were marked.
     in_effect = markers if turn.rules.marker_field else {draft.marks.lasting: pb.TTL_5M}

@@ -94,7 +94,7 @@ class Assembler:
         )
         stores, now = await self._stores(scope), self._runtime.clock.now()
         if memory := recall_by_key(stores, receipt.conversation):
-            feedback.learn(memory, receipt, request)
+            feedback.learn(memory, receipt, request, now)
             memory.revise(stores)
             response.token_ratio = memory.prompt_history.token_ratio
             if request.HasField("usage"):

@@ -55,7 +55,7 @@ class History(msgspec.Struct, frozen=True):
 
     @staticmethod
     def of(prompt: Prompt, client_id: int) -> "History":
-        blocks = _without_prefill(prompt.history)
+        blocks = without_prefill(prompt.history)
         replies = (index for index in reversed(range(len(blocks))) if blocks[index].role == "assistant")
         system_id = id_of_all(ids_of(prompt.system_blocks))
         return History(blocks, ids_of(blocks), next(replies, -1), client_id, system_id)
@@ -118,7 +118,7 @@ def find_habits(
     return None
 
 
-def _without_prefill(blocks: Sequence[Block]) -> Sequence[Block]:
+def without_prefill(blocks: Sequence[Block]) -> Sequence[Block]:
     """The opening words of the coming reply, which would pass for a reply that never changes."""
     end = len(blocks)
     while end and blocks[end - 1].role == "assistant":

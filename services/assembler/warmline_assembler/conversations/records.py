@@ -55,6 +55,15 @@ class Changes(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     head_kept: int = 0  # The blocks ahead of that.
 
 
+class LostReads(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A run of requests that an upstream charged a write for, when it had the prefix to read."""
+
+    model: int = 0  # With its upstream, as `Prefixes` has it.
+    count: int = 0
+    counted_at: float = 0.0
+    rest: int = 0  # The requests that go unmarked before the next try.
+
+
 class PromptHistory(msgspec.Struct, omit_defaults=True, gc=False):
     """What is known of all conversations under one system prompt, or of a whole tenant."""
 
@@ -73,6 +82,10 @@ class PromptHistory(msgspec.Struct, omit_defaults=True, gc=False):
     needed_at: Times = ()
     unrepeated_since: float = 0.0  # Set until the prompt is seen a second time.
     entries: tuple[Entry, ...] = ()
+    # Writes that nothing has read yet: of the shared prefix (for a tenant, of new prompts), and behind it.
+    unread: tuple[Entry, ...] = ()
+    unread_openings: tuple[Entry, ...] = ()
+    lost_reads: LostReads = LostReads()
     token_ratio: float = 1.0
     shuffles_tools: bool = False
     served_by: str = ""
@@ -109,6 +122,8 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     calls_tool: bool = False
     in_tool_round: bool = False
     entries: tuple[Entry, ...] = ()
+    unread: tuple[Entry, ...] = ()  # Its latest writes, unless it has read one of them.
+    writes_stopped: str = ""  # Why, if they have.
     served_by: str = ""
 
     daily: str = ""  # The hash of the BP2 text in its prefix.

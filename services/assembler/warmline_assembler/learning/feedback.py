@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from warmline.models.prices import context_tokens, written_tokens
 from warmline.prompt.notes import Note
 from warmline.v1.assembler_pb2 import ObserveRequest, WarmPrefix
-from warmline.v1.common_pb2 import TTL_5M
+from warmline.v1.common_pb2 import TTL_5M, Route, Usage
 from warmline_assembler.conversations.memory import Memory
-from warmline_assembler.conversations.records import Entry
+from warmline_assembler.conversations.records import Entry, LostReads, PromptHistory, id_of
 from warmline_assembler.learning import changes, timing
 from warmline_assembler.learning.gaps import chance_by
 from warmline_assembler.learning.verdicts import Expectation
@@ -18,6 +18,7 @@ from warmline_assembler.markers.costs import CachePrices, Outlook, ping_pays
 
 _PLAUSIBLE_RATIOS = (0.4, 3.0)
 _CALIBRATING_TOKENS = 500
+_FIRST_REST, _LONGEST_REST = 16, 256  # In requests.
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -38,7 +39,7 @@ class Receipt(msgspec.Struct, frozen=True):
     generation: int = 0
 
 
-def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
+def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest, now: float) -> None:
     conversation, prompt_history, usage = memory.conversation, memory.prompt_history, outcome.usage
     failed = not outcome.HasField("usage")
     if conversation.seen_at == receipt.at:
@@ -48,6 +49,7 @@ def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
     ratio = context_tokens(usage) / max(receipt.estimate, 1)
     if receipt.estimate >= _CALIBRATING_TOKENS and _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
         prompt_history.token_ratio = ratio
+    _count_lost_read(prompt_history, receipt, usage, now)
 
     is_untouched = (
         receipt.expectation.is_marked
@@ -63,6 +65,21 @@ def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest) -> None:
                 replace(entry, ttl=TTL_5M, lifetime=300) if entry.written_at == receipt.at else entry
             ),
         )
+
+
+def _count_lost_read(prompt: PromptHistory, receipt: Receipt, usage: Usage, now: float) -> None:
+    """Only a try can show that an upstream reads again, so each failure doubles the rest that follows."""
+    is_lost = receipt.expectation.reads and written_tokens(usage) and not usage.read_tokens
+    if not (is_lost or prompt.lost_reads.count):
+        return
+    model = id_of(Route.FromString(receipt.route).upstream, receipt.model)
+    lost = prompt.lost_reads if prompt.lost_reads.model == model else LostReads()
+    if usage.read_tokens and lost.count:
+        prompt.lost_reads = LostReads()
+    elif is_lost and receipt.at >= lost.counted_at:  # Requests that were under way together count once.
+        tries, is_second = divmod(lost.count, 2)  # One loss may be an eviction.
+        rest = min(_FIRST_REST << tries, _LONGEST_REST) if is_second else 0
+        prompt.lost_reads = LostReads(model, lost.count + 1, now, rest)
 
 
 def warm_prefixes(memory: Memory, receipt: Receipt, prices: CachePrices, now: float) -> list[WarmPrefix]:

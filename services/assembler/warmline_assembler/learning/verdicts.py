@@ -31,8 +31,18 @@ class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
 def cause_of_miss(
     turn: Turn, past: Past, now: Conversation, *, opening_changed: bool
 ) -> tuple[pb.Verdict.ValueType, str]:
-    if (limit := turn.request.route.max_ttl) == pb.TTL_NONE:
+    if turn.request.route.max_ttl == pb.TTL_NONE:
         return pb.VERDICT_HOST_DOWNGRADED, "no markers are sent to this host"
+    cause, detail = _difference(turn, past, now, opening_changed=opening_changed)
+    if now.writes_stopped and cause != pb.VERDICT_WINDOW_SLIDING:
+        is_change = cause == pb.VERDICT_PREFIX_CHANGED
+        return pb.VERDICT_WRITES_UNREAD, f"changed: {detail}" if is_change else detail or now.writes_stopped
+    return cause, detail
+
+
+def _difference(
+    turn: Turn, past: Past, now: Conversation, *, opening_changed: bool
+) -> tuple[pb.Verdict.ValueType, str]:
     if (earlier := past.earlier) is None:
         return pb.VERDICT_BUILDING, ""
     changed = next(
@@ -55,7 +65,7 @@ def cause_of_miss(
         default=None,
     )
     if entry and entry.expires_at <= turn.now:
-        if limit == pb.TTL_5M and idle < turn.rules.lifetime(pb.TTL_1H):
+        if turn.request.route.max_ttl == pb.TTL_5M and idle < turn.rules.lifetime(pb.TTL_1H):
             return pb.VERDICT_HOST_DOWNGRADED, f"idle for {_duration(idle)}, and this host keeps five minutes"
         return pb.VERDICT_EXPIRED, f"idle for {_duration(idle)}"
     return pb.VERDICT_BUILDING, ""
@@ -66,6 +76,8 @@ def judge(expected: Expectation, usage: pb.Usage) -> ObserveResponse:
     missed = max(0, min(expected.reusable_tokens, total) - read)
     if not usage.cache_reported:
         return ObserveResponse(verdict=pb.VERDICT_USAGE_NOT_REPORTED)
+    if expected.cause == pb.VERDICT_WRITES_UNREAD and total - read > total * _NOTICEABLE:
+        return ObserveResponse(verdict=expected.cause, detail=expected.detail, missed_tokens=missed)
     if read and missed <= total * _NOTICEABLE:
         return ObserveResponse(verdict=pb.VERDICT_HIT)
     if not (read or written) and total < expected.min_tokens:

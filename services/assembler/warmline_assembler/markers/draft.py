@@ -4,6 +4,7 @@ import msgspec
 
 from warmline.prompt.notes import note_position
 from warmline_assembler.conversations.memory import Memory, Past
+from warmline_assembler.conversations.recognition import Relation, without_prefill
 from warmline_assembler.layout.steps import Layout
 from warmline_assembler.learning import changes
 from warmline_assembler.markers.entries import Prefixes
@@ -34,13 +35,19 @@ class Draft(msgspec.Struct, frozen=True):
     def reaches_minimum(self) -> bool:
         return self.prefixes.all_tokens >= self.turn.rules.profile.min_tokens
 
+    @property
+    def common_end(self) -> int:
+        """Where what other conversations have too ends: after BP2, or a document or examples behind it."""
+        marks, match = self.marks, self.past.match
+        is_alike = match.relation == Relation.SIBLING and marks.head + match.kept < marks.lasting
+        return marks.head + match.kept if is_alike else marks.shared
 
-def landmarks(turn: Turn, past: Past, layout: Layout, memory: Memory, head: int) -> Landmarks:
+
+def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
     prompt, seen = layout.prompt, memory.conversation.changes
     shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
     bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
-    # A prefill comes back as part of a longer reply.
-    end = length = len(prompt.history) - (len(turn.prompt.history) - len(past.history.ids))
+    end = length = len(without_prefill(prompt.history))  # A prefill comes back as part of a longer reply.
     if layout.notes:
         last = note_position(prompt.messages)
         while end and last is not None and prompt.history[end - 1].message > last:

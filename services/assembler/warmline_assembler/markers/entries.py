@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from warmline.prompt.blocks import Prompt
-from warmline.v1.common_pb2 import TTL_1H, Usage
+from warmline.v1.common_pb2 import TTL_1H, Ttl, Usage
 from warmline_assembler.conversations.records import Entry, id_of, id_of_all, ids_of
 from warmline_assembler.markers.rules import Rules
 from warmline_assembler.markers.slots import Markers
@@ -51,6 +51,11 @@ class Prefixes:
     def identity(self, position: int) -> int:
         return id_of_all(self.ids[:position], self.settings if position > self.head else self.model)
 
+    def entry(self, position: int, ttl: Ttl.ValueType, rules: Rules, now: float) -> Entry:
+        return Entry(
+            self.identity(position), position, self.tokens(position), now, now, rules.lifetime(ttl), ttl
+        )
+
 
 class Forecast(msgspec.Struct, frozen=True):
     hit: Entry | None  # Already renewed.
@@ -77,10 +82,8 @@ def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> 
                 usage.write_1h_tokens += tokens - prefixes.tokens(position)
             elif rules.marker_field:
                 usage.write_5m_tokens += tokens - prefixes.tokens(position)
-            position, lasts = marker, min(ttl, hit.ttl) if hit else ttl
-            written.append(
-                Entry(prefixes.identity(marker), marker, tokens, now, now, rules.lifetime(lasts), lasts)
-            )
+            position = marker
+            written.append(prefixes.entry(marker, min(ttl, hit.ttl) if hit else ttl, rules, now))
     return Forecast(hit, written, usage)
 
 

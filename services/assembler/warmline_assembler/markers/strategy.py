@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from warmline.prompt.blocks import Prompt
 from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
 from warmline_assembler.conversations.memory import Memory
-from warmline_assembler.conversations.recognition import Relation
 from warmline_assembler.learning import timing
 from warmline_assembler.markers.costs import CachePrices, Gains, write_gains
 from warmline_assembler.markers.draft import LIKELY, Draft, Landmarks
@@ -70,11 +69,8 @@ def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> lis
 
 
 def _stretches(draft: Draft, prices: CachePrices) -> list[Stretch]:
-    rules, prefixes, marks, match = draft.turn.rules, draft.prefixes, draft.marks, draft.past.match
-    shared_end, survival = marks.shared, dict(marks.survival)
-    if match.relation == Relation.SIBLING and marks.head + match.kept < marks.lasting:
-        shared_end = marks.head + match.kept
-        survival.setdefault(shared_end, survival[marks.shared])
+    rules, prefixes, marks, shared_end = draft.turn.rules, draft.prefixes, draft.marks, draft.common_end
+    survival = {shared_end: marks.survival[marks.shared]} | marks.survival
 
     stretches: dict[int, Stretch] = {}
     for position, chance in sorted(survival.items(), reverse=True):

@@ -1,0 +1,107 @@
+"""Stops writes that go unread, whatever the cause, and lets them resume once they would pay.
+
+The cost model predicts; this keeps count. Each write stays on a list until a request starts with it in time.
+A write that is withheld goes on the list too, so a client that mends its ways is noticed at no cost.
+"""
+
+from msgspec.structs import replace
+
+from warmline_assembler.conversations.records import Entry
+from warmline_assembler.markers.draft import Draft
+from warmline_assembler.markers.slots import Markers
+
+_MOST_UNREAD = 3
+_LISTED = 8  # Several conversations may be waiting for their second turn.
+
+Writes = tuple[Entry, ...]
+
+
+def permitted(draft: Draft, wanted: Markers) -> Markers:
+    """The markers that the record of earlier writes allows. Any stop is noted for the verdict."""
+    conversation, prefixes = draft.memory.conversation, draft.prefixes
+    conversation.writes_stopped = ""
+    if draft.turn.request.options.warm or not draft.turn.rules.marker_field or not draft.reaches_minimum:
+        return wanted
+    if wanted and _rests_upstream(draft):
+        conversation.writes_stopped = "the upstream charged for writes and did not read them"
+        return {}
+    if not draft.past.is_retry:
+        _strike_off_reads(draft)
+    end = max(_last_writable(draft), prefixes.warm_end)
+    if not draft.past.is_retry:
+        _list_writes(draft, wanted)
+
+    allowed = {position: ttl for position, ttl in wanted.items() if position <= end}
+    unwritten = draft.layout.prompt.blocks[end : draft.marks.lasting]
+    is_chat = any(block.role == "assistant" for block in unwritten) and not draft.turn.prompt.marks_itself
+    if is_chat or (wanted and not allowed):
+        conversation.writes_stopped = f"no request read the last {_MOST_UNREAD} writes"
+    return allowed
+
+
+def _last_writable(draft: Draft) -> int:
+    """A known conversation answers for itself; a new one is judged by those that opened before it."""
+    memory, everything = draft.memory, len(draft.prefixes.ids)
+    prompt = memory.prompt_history
+    if draft.past.earlier and len(memory.conversation.unread) < _MOST_UNREAD:
+        return everything
+    if len((memory.tenant if prompt.unrepeated_since else prompt).unread) >= _MOST_UNREAD:
+        return 0
+    if draft.past.earlier or len(prompt.unread_openings) >= _MOST_UNREAD:
+        return draft.common_end
+    return everything
+
+
+def _strike_off_reads(draft: Draft) -> None:
+    conversation, prompt, tenant = draft.memory.conversation, draft.memory.prompt_history, draft.memory.tenant
+    is_read = _reads_any(draft, conversation.unread)
+    was_followed_up = is_read and conversation.turns == 2
+    if is_read:
+        conversation.unread = ()
+    if was_followed_up or _reads_any(draft, prompt.unread_openings):
+        prompt.unread_openings = ()
+    if draft.prefixes.warm_end >= draft.common_end or _reads_any(draft, prompt.unread):
+        prompt.unread = ()
+    if was_followed_up or _reads_any(draft, tenant.unread):
+        tenant.unread = ()
+
+
+def _reads_any(draft: Draft, writes: Writes) -> bool:
+    prefixes = draft.prefixes
+    return any(
+        (write.expires_at > draft.turn.now or write.blocks <= prefixes.warm_end)
+        and prefixes.identity(write.blocks) == write.prefix
+        for write in writes
+    )
+
+
+def _list_writes(draft: Draft, wanted: Markers) -> None:
+    memory, start, common_end = draft.memory, draft.prefixes.warm_end, draft.common_end
+    prompt = memory.prompt_history
+    common = _write_between(draft, wanted, start, common_end)
+    own = _write_between(draft, wanted, max(start, common_end), len(draft.prefixes.ids))
+    memory.conversation.unread = (memory.conversation.unread + (own or common))[-_MOST_UNREAD:]
+    prompt.unread = (prompt.unread + common)[-_LISTED:]
+    if draft.past.earlier is None:
+        prompt.unread_openings = (prompt.unread_openings + own)[-_LISTED:]
+    if prompt.unrepeated_since:
+        memory.tenant.unread = (memory.tenant.unread + (common or own))[-_LISTED:]
+
+
+def _write_between(draft: Draft, wanted: Markers, start: int, end: int) -> Writes:
+    """The first entry that holds half of what is written there, since reading less repays nothing."""
+    positions, tokens = sorted(each for each in wanted if start < each <= end), draft.prefixes.tokens
+    if not positions:
+        return ()
+    position = next(each for each in positions if 2 * tokens(each) >= tokens(start) + tokens(positions[-1]))
+    return (draft.prefixes.entry(position, wanted[position], draft.turn.rules, draft.turn.now),)
+
+
+def _rests_upstream(draft: Draft) -> bool:
+    """Whether this request sits out, after reads that the upstream lost."""
+    prompt = draft.memory.prompt_history
+    lost = prompt.lost_reads
+    if not lost.rest or lost.model != draft.prefixes.model:
+        return False
+    prompt.lost_reads = replace(lost, rest=lost.rest - 1)
+    return True
