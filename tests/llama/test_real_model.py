@@ -18,7 +18,10 @@ def say(role, text):
 
 async def ask(gateway, messages):
     reply = await gateway.openai.chat.completions.with_raw_response.create(
-        model="smollm2", messages=messages, max_tokens=8, extra_headers={"x-warmline-session": "trip"}
+        model="smollm2",
+        messages=messages,
+        max_tokens=8,
+        extra_headers={"x-warmline-session": "trip", "x-warmline-compaction": "on"},
     )
     await gateway.settle()
     return reply.headers, reply.parse()

@@ -81,7 +81,9 @@ async def test_overload_sheds_summaries_then_low_priority_then_the_rest(start_ga
     long_chat = messages_body(messages=history_of(30))
 
     async def is_summarised():
-        assert (await gateway.post(long_chat, headers=LOW)).status_code == 200
+        assert (
+            await gateway.post(long_chat, headers=LOW | {"x-warmline-compaction": "on"})
+        ).status_code == 200
         await gateway.settle()
         return any(asks_for_summary(each.body) for each in gateway.provider.received)
 

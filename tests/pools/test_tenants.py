@@ -27,6 +27,7 @@ NOTE = f"<gateway_volatile_context>{PROMPT}</gateway_volatile_context>"
 PERSONA = f"{PROMPT} {prose(3000)}"
 LONG_CHAT = [user(PROMPT), assistant(ANSWER), *history_of(30)]
 FAQ = {"x-warmline-answers": "faq"}
+ASKING = {"x-warmline-compaction": "on"}
 
 
 @pytest.fixture
@@ -47,7 +48,8 @@ def start(start_gateway):
 
 async def ask(gateway, messages, key=KEY, session=SESSION, headers=None, **fields):
     body = {"model": "claude-sonnet-4-6", "max_tokens": 500, "system": PERSONA, "messages": messages} | fields
-    response = await gateway.post(body, headers={"x-warmline-session": session} | (headers or {}), key=key)
+    usual = {"x-warmline-session": session} | ASKING
+    response = await gateway.post(body, headers=usual | (headers or {}), key=key)
     await gateway.runtime.settle()
     return response.raise_for_status()
 
@@ -158,7 +160,7 @@ async def test_the_rpc_erases_from_services_in_other_processes(start_processes, 
     await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
     # A service that stops saves whatever it still holds.
     await asyncio.gather(*(process.stop() for process in gateway.processes.values()))
-    assert await rows_of(gateway) == {}
+    assert (await rows_of(gateway)).keys() <= {"daily_spending"}
 
 
 @pytest.mark.parametrize("spooled_after", [0, 60])
@@ -196,7 +198,9 @@ async def test_a_turn_that_is_erased_while_the_assembler_observes_it_leaves_noth
         return response
 
     assembler.observe = slowly
-    await gateway.post({"model": "claude-sonnet-4-6", "max_tokens": 500, "messages": LONG_CHAT})
+    await gateway.post(
+        {"model": "claude-sonnet-4-6", "max_tokens": 500, "messages": LONG_CHAT}, headers=ASKING
+    )
     await reached.wait()
     await gateway.router.Forget(ForgetRequest(), metadata=METADATA)
     erased.set()
@@ -242,7 +246,7 @@ async def test_an_erasure_on_one_replica_covers_work_under_way_on_another(start,
     first, second = await start(database_url=url), await start(database_url=url)
     first.provider.script(Stall(until=(go := asyncio.Event())), summary := Stall())
     go.set()
-    await first.post({"model": "claude-sonnet-4-6", "max_tokens": 500, "messages": LONG_CHAT})
+    await first.post({"model": "claude-sonnet-4-6", "max_tokens": 500, "messages": LONG_CHAT}, headers=ASKING)
     await eventually(summary.reached.is_set)
     assert asks_for_summary(first.provider.received[-1].body)
     first.provider.script(turn := Stall())
@@ -254,7 +258,7 @@ async def test_an_erasure_on_one_replica_covers_work_under_way_on_another(start,
     turn.release()
     await thinking
     await save(first)
-    assert await rows_of(first) == {}
+    assert (await rows_of(first)).keys() <= {"daily_spending"}
 
 
 async def test_everything_is_still_readable_under_a_new_master_key(start, run):

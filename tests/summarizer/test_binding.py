@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.summarizer.chats import MARKER, Chat, assistant, exchange, history_of, tool_round, user
 from warmline.prompt.blocks import Prompt, text_part
+from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import History
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline_summarizer.writing.requests import has_open_tool_call
@@ -15,14 +16,16 @@ NOTE = {"role": "system", "content": "[Author's note: keep it light.]"}
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "abc"}
 
 
-def seen(messages, dialect=DIALECT_MESSAGES):
-    return History(Prompt.of({"model": "m", "messages": messages}, dialect))
+def seen(messages, dialect=DIALECT_MESSAGES, named="first"):
+    return History(Prompt.of({"model": "m", "messages": messages}, dialect), Owner(named))
 
 
-def left_of(messages, written_for=MESSAGES, named=""):
+def left_of(messages, written_for=MESSAGES, named="first"):
     """What is sent of `messages`, with a summary of the first eight exchanges; `None` if it does not hold."""
     history = seen(written_for)
-    replaced = seen(messages).replaced_by(history.bind(len(history.blocks), 16, {0}, "first"), named)
+    replaced = seen(messages, named=named).replaced_by(
+        history.bind(len(history.blocks), 16, {0}, frozenset())
+    )
     return None if replaced is None else [each for at, each in enumerate(messages) if at not in replaced]
 
 
@@ -140,7 +143,7 @@ async def test_an_edit_falls_back_to_the_summary_before_it(chat):
 
 async def test_a_summary_is_found_by_content_and_only_within_its_tenant(chat, model):
     summary = await chat.summarised()
-    chat.fields["system"] = "Current time: 12:01"
+    chat.fields["system"] += "\nCurrent time: 12:01"
 
     assert await chat.summary_id() == summary
     assert await Chat(chat.stub, model, key="sk-bob").summary_id() == ""

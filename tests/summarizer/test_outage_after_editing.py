@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway import METADATA
 from tests.summarizer.chats import history_of
-from tests.summarizer.test_through_the_gateway import SMALL, request
+from tests.summarizer.test_through_the_gateway import ASKING, SMALL, request
 from tests.support import eventually
 from warmline.errors import Unavailable
 from warmline.v1 import summarizer_pb2 as pb
@@ -33,9 +33,9 @@ async def gateway(start_gateway, model, clock):
     return gateway
 
 
-async def uses_summary(gateway, session, named=None):
+async def uses_summary(gateway, session):
     body = request(history_of(30, seed=100 * (session == "other")))
-    response = await gateway.post(body, headers={"x-warmline-session": named or session})
+    response = await gateway.post(body, headers={"x-warmline-session": session} | ASKING)
     return "x-warmline-summary" in response.raise_for_status().headers
 
 
@@ -59,12 +59,10 @@ async def test_only_the_edited_summary_is_no_longer_served(gateway, method):
     assert await uses_summary(gateway, "other")
 
 
-async def test_forgetting_reaches_a_copy_that_was_seen_under_another_name(gateway):
-    assert await uses_summary(gateway, "diary", named="renamed")
-    await gateway.settle()
-    await gateway.router.Forget(EDITS["Forget"], metadata=METADATA)
+async def test_the_routers_copy_serves_no_other_session(gateway):
     await lose_summarizer(gateway)
-    assert not await uses_summary(gateway, "diary")
+    assert await uses_summary(gateway, "diary")
+    assert not await uses_summary(gateway, "the same history under another name")
 
 
 async def test_a_turn_that_was_open_does_not_bring_it_back(gateway):

@@ -19,6 +19,7 @@ from warmline_cli.simulator import Fail, Reply, Stall
 
 PERSONA = prose(1100, 999)
 SMALL = {"threshold_tokens": THRESHOLD}
+ASKING = {"x-warmline-compaction": "on"}  # For a history that arrives whole.
 TOOLS = [{"name": "search", "description": "Looks things up.", "input_schema": {"type": "object"}}]
 TOO_LONG = "prompt is too long: 210000 tokens > 200000 maximum"
 
@@ -84,7 +85,7 @@ async def test_a_thousand_turns_stay_under_the_threshold_with_one_rewrite_for_ea
 
 async def test_what_was_sent_stays_as_sent_and_the_summary_is_billed_as_the_gateways_own(start, model):
     gateway, messages = await start(), history_of(30)
-    await turn(gateway, request(messages))
+    await turn(gateway, request(messages), headers=ASKING)
     sent = []
     for number in range(100, 105):
         messages += reversed(exchange(number))
@@ -147,7 +148,7 @@ async def test_a_chat_client_gets_a_summary_with_roles_still_alternating(start, 
     gateway = await start(mode=mode)
     for turns in (29, 30, 31):
         body = {"model": name, "messages": [{"role": "system", "content": PERSONA}, *history_of(turns)]}
-        response, _ = await turn(gateway, body, path="/v1/chat/completions")
+        response, _ = await turn(gateway, body, path="/v1/chat/completions", headers=ASKING)
 
     assert "x-warmline-summary" in response.headers
     for each in model.received:
@@ -193,7 +194,7 @@ async def test_counting_tokens_sees_the_summary_and_starts_none(start, model):
     assert await count() > THRESHOLD
     await gateway.settle()
     assert not summary_calls(model)
-    await turn(gateway, body)
+    await turn(gateway, body, headers=ASKING)
     assert await count() == total((await turn(gateway, body))[1].usage) < THRESHOLD / 2
 
 
@@ -238,7 +239,7 @@ async def test_a_history_that_does_not_fit_gets_a_retryable_error_and_then_a_sum
     gateway, body = await start(summaries={}), request(history_of(30))
     model.script(Fail(400, TOO_LONG), stall := Stall())
 
-    refused = await gateway.post(body)
+    refused = await gateway.post(body, headers=ASKING)
     assert (refused.status_code, refused.headers["x-should-retry"]) == (503, "true")
     stall.release()
     await gateway.settle()
@@ -264,7 +265,7 @@ async def test_killing_the_summarizer_mid_job_loses_nothing(start_processes, mod
     summarizer = gateway.processes["summarizer"]
 
     async def summary_used(turns):
-        response = await gateway.post(request(history_of(turns)))
+        response = await gateway.post(request(history_of(turns)), headers=ASKING)
         assert response.status_code == 200
         return response.headers.get("x-warmline-summary")
 

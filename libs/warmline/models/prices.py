@@ -15,6 +15,7 @@ from warmline.v1.common_pb2 import Usage
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
+LOWEST_RATIO, HIGHEST_RATIO = 0.6, 3.0  # Of a provider's tokens to our estimate.
 _QUARTER_HOUR = 900  # Some prices change with the date or the time of day.
 _TIER_STEP = 1000  # Long-context tiers start at whole thousands of tokens.
 
@@ -204,3 +205,8 @@ def _look_up(model: str, quarter_hour: int, tier_steps: int, terms: _Terms) -> _
     )
     searches = price_of("web_searches_kcount")
     return _Listed(rates, read is not None, None if searches is None else searches / 1000)
+
+
+def believable(token_ratio: float) -> float:
+    """No tokenizer is further than this from our estimate, so such usage says nothing about the prompt."""
+    return token_ratio if LOWEST_RATIO <= token_ratio <= HIGHEST_RATIO else 1.0

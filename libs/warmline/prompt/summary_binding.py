@@ -1,8 +1,9 @@
 """Ties a summary to a history, and says which messages it stands in for.
 
-A summary holds while every block that its writer was shown is still there, in order. Notes may come between
-them, and the oldest may have been trimmed away. Whatever is left out goes as whole exchanges and whole tool
-rounds, so roles still alternate and every tool call keeps its result.
+A summary holds for its owner, while the system text and every block that its writer was shown are still
+there, in order. Notes may come between the blocks, and the oldest may have been trimmed away. Whatever is
+left out goes as whole exchanges and whole tool rounds, so roles still alternate and every tool call keeps
+its result.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,12 +12,15 @@ from itertools import takewhile
 import msgspec
 
 from warmline.jsonio import Json
-from warmline.prompt.blocks import THINKING_KINDS, Prompt, tokens_in
+from warmline.prompt.blocks import THINKING_KINDS, Block, Prompt, parts_of, tokens_in
+from warmline.prompt.clauses import Clause, has_lost
+from warmline.prompt.owner import Owner
 
 _DIGEST_BYTES = 32
 # What is left of a trimmed history must be too much for another conversation to share.
 _TELLING_BLOCKS, _TELLING_TOKENS = 3, 200
 _LONGEST_DELETION = 2
+_NEWEST_BLOCKS = 24
 
 
 class Binding(msgspec.Struct, frozen=True, gc=False):
@@ -27,6 +31,8 @@ class Binding(msgspec.Struct, frozen=True, gc=False):
     replaced: list[int]  # and the messages that were left out.
     named: str  # The client's own name for the conversation, if it gave one.
     asides: frozenset[int]  # Shown blocks that may be notes, and so may have slid to a later place.
+    owner: bytes = b""  # Its digest. The oldest summaries have only `named`.
+    system: frozenset[Clause] = frozenset()  # What the writer saw of the client's system text.
 
     @property
     def last_shown(self) -> bytes:
@@ -41,7 +47,8 @@ class Exchange(msgspec.Struct, gc=False):
 
 
 class History:
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt, owner: Owner) -> None:
+        self.prompt, self._owner = prompt, owner
         self.messages = messages = prompt.messages
         # Clients drop old thinking and other fields as they please, and those hold nothing that was said.
         self.blocks = [
@@ -53,7 +60,7 @@ class History:
         ]
         self.digests = [block.digest for block in self.blocks]
 
-    def bind(self, shown: int, cut: int, kept: Collection[int], named: str) -> Binding:
+    def bind(self, shown: int, cut: int, kept: Collection[int], system: frozenset[Clause]) -> Binding:
         """For a writer that saw `shown` blocks, and a summary of the messages before `cut` but `kept`."""
         covered = sum(block.message < cut for block in self.blocks)
         return Binding(
@@ -62,18 +69,35 @@ class History:
             kept=frozenset(at for at, block in enumerate(self.blocks[:covered]) if block.message in kept),
             cut=self.blocks[covered].message,
             replaced=self.removable(cut, kept),
-            named=named,
+            named=self._owner.session,
             asides=frozenset(filter(self._may_be_note, range(covered, shown))),
+            owner=self._owner.digest,
+            system=system,
         )
 
-    def replaced_by(self, binding: Binding, named: str) -> list[int] | None:
+    def is_owner_of(self, binding: Binding) -> bool:
+        if binding.owner:
+            return binding.owner == self._owner.digest
+        return not self._owner.session or binding.named in ("", self._owner.session)
+
+    def carries_on(self, binding: Binding) -> bool:
+        """Whether this is the conversation that a summary was written for, though it may have been edited."""
+        newest = set(_split(binding.shown[-_NEWEST_BLOCKS * _DIGEST_BYTES :]))
+        return self.is_owner_of(binding) and 2 * len(newest.intersection(self.digests)) > len(newest)
+
+    def lost_system_text_of(self, binding: Binding) -> bool:
+        return has_lost(system_texts(self.prompt), binding.system)
+
+    def replaced_by(self, binding: Binding) -> list[int] | None:
         """The messages to leave out, or `None` if the summary does not belong to this history."""
+        if not self.is_owner_of(binding) or self.lost_system_text_of(binding):
+            return None
         joined = b"".join(self.digests)
         if joined.startswith(binding.shown) and self.blocks[binding.covered].message == binding.cut:
             return binding.replaced
-        shown = [binding.shown[at : at + _DIGEST_BYTES] for at in range(0, len(binding.shown), _DIGEST_BYTES)]
+        shown = _split(binding.shown)
         places = self._follow(shown, binding.asides, 0, 0)
-        if places is None and not (named and binding.named and named != binding.named):
+        if places is None:
             places = self._follow_trimmed(shown, binding)
         if places is None:
             return None
@@ -139,6 +163,20 @@ class History:
         return {at: at for at in range(head)} | places
 
 
+def system_texts(prompt: Prompt) -> list[str]:
+    return [
+        text for each in prompt.system for part in parts_of(each) if type(text := part.get("text")) is str
+    ]
+
+
+def text_of(prompt: Prompt, block: Block) -> str:
+    """Of a block of the history; empty unless it is text."""
+    if block.kind != "text":
+        return ""
+    content = prompt.messages[block.message]["content"]
+    return content if isinstance(content, str) else str(content[block.part].get("text"))
+
+
 def exchanges_of(messages: Sequence[Json]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     in_round, after_reply = False, True
@@ -160,3 +198,7 @@ def calls_tools(message: Json) -> bool:
     if isinstance(content, list) and any(part.get("type") == "tool_use" for part in content):
         return True
     return bool(message.get("tool_calls") or message.get("function_call"))
+
+
+def _split(digests: bytes) -> list[bytes]:
+    return [digests[at : at + _DIGEST_BYTES] for at in range(0, len(digests), _DIGEST_BYTES)]

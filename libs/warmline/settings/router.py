@@ -20,7 +20,7 @@ class TenantLimits(Section):
 
 class RouterSettings(Section):
     daily_budget_usd: NonNegativeFloat = 5.0
-    """A tenant's allowance for pings and idle summaries, per UTC day, across replicas and restarts."""
+    """A tenant's allowance for pings and summaries, per UTC day, across replicas and restarts."""
     held_megabytes: NonNegativeInt = 48
     """Memory for requests that wait for a ping or an idle summary. The oldest give way."""
     spool_megabytes: NonNegativeInt = 256

@@ -198,6 +198,7 @@ class AssembleResponse(_message.Message):
     EXPECTED_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     NEEDS_SIGNATURE_FIELD_NUMBER: _builtins.int
+    TURNS_WATCHED_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     session: _builtins.str
     """The client's name for this conversation, or ours."""
@@ -218,6 +219,8 @@ class AssembleResponse(_message.Message):
     """Hand this to Observe."""
     needs_signature: _builtins.bool
     """The next turn depends on Observe having the reply's thinking signature, so call it before replying."""
+    turns_watched: _builtins.int
+    """How many turns were seen to add a reply and a new message to the one before."""
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Headers to set on the call, over the client's own."""
@@ -255,10 +258,11 @@ class AssembleResponse(_message.Message):
         expected: _common_pb2.Usage | None = ...,
         receipt: _builtins.bytes = ...,
         needs_signature: _builtins.bool = ...,
+        turns_watched: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_ttl", b"added_ttl", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "session", b"session", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_ttl", b"added_ttl", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -119,15 +119,23 @@ class GetContextResponse(_message.Message):
     FULLNESS_FIELD_NUMBER: _builtins.int
     BINDING_FIELD_NUMBER: _builtins.int
     DAILY_CALLS_FIELD_NUMBER: _builtins.int
+    NOW_FROM_RATIO_FIELD_NUMBER: _builtins.int
+    IDLE_FROM_RATIO_FIELD_NUMBER: _builtins.int
+    WITHHELD_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
     fullness: _builtins.float
-    """The estimated prompt as a share of the threshold; 0 if this client is left alone. `urgency` takes the
-    estimate as it is. A caller that knows the provider's token ratio can do better: see `warmline.summary_policy`.
-    """
+    """The estimated prompt as a share of the threshold; 0 if this client is left alone."""
     binding: _builtins.bytes
-    """What ties the summary to a history, for `warmline.summary_binding`. It holds hashes, not text."""
+    """What ties the summary to a history, for `warmline.prompt.summary_binding`. It holds hashes, not text."""
+    now_from_ratio: _builtins.float
+    """`urgency` takes our estimate as it is. A caller that learns the provider's tokens for each token of it
+    can do better: a summary is wanted after this turn, or when idle, from these ratios up. Unset: at none.
+    """
+    idle_from_ratio: _builtins.float
+    withheld: _builtins.str
+    """Why a summary that is due is not being written, for the request's verdict."""
     @_builtins.property
     def context(self) -> _common_pb2.SessionContext: ...
     @_builtins.property
@@ -143,12 +151,22 @@ class GetContextResponse(_message.Message):
         fullness: _builtins.float = ...,
         binding: _builtins.bytes = ...,
         daily_calls: _abc.Iterable[Global___ModelCall] | None = ...,
+        now_from_ratio: _builtins.float | None = ...,
+        idle_from_ratio: _builtins.float | None = ...,
+        withheld: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "context", b"context", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "tokens_saved", b"tokens_saved", "urgency", b"urgency"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__idle_from_ratio: _TypeAlias = _typing.Literal["idle_from_ratio"]  # noqa: Y015
+    _WhichOneofArgType__idle_from_ratio: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio"]  # noqa: Y015
+    _WhichOneofReturnType__now_from_ratio: _TypeAlias = _typing.Literal["now_from_ratio"]  # noqa: Y015
+    _WhichOneofArgType__now_from_ratio: _TypeAlias = _typing.Literal["_now_from_ratio", b"_now_from_ratio"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_from_ratio) -> _WhichOneofReturnType__idle_from_ratio | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__now_from_ratio) -> _WhichOneofReturnType__now_from_ratio | None: ...
 
 Global___GetContextResponse: _TypeAlias = GetContextResponse  # noqa: Y015
 
@@ -160,6 +178,26 @@ class CompressRequest(_message.Message):
 
     @_typing.final
     class ProviderHeadersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HeadersEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -190,6 +228,8 @@ class CompressRequest(_message.Message):
     RETURN_CHANCE_FIELD_NUMBER: _builtins.int
     HISTORY_SHIFTS_FIELD_NUMBER: _builtins.int
     OVERFLOWED_FIELD_NUMBER: _builtins.int
+    TURNS_WATCHED_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """As given to GetContext."""
     sent_body: _builtins.bytes
@@ -208,6 +248,8 @@ class CompressRequest(_message.Message):
     """The assembler's, from the same turn. A history that keeps shifting gets no first summary."""
     overflowed: _builtins.bool
     """The provider refused this history as too long. It is summarised in chunks, whatever the threshold."""
+    turns_watched: _builtins.int
+    """The assembler's, from the same turn. If set, a chat must have been seen to grow, or ask for summaries."""
     @_builtins.property
     def route(self) -> _common_pb2.Route: ...
     @_builtins.property
@@ -215,6 +257,10 @@ class CompressRequest(_message.Message):
     @_builtins.property
     def provider_headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The headers that the provider was sent, its key included. They are used for this job and never stored."""
+
+    @_builtins.property
+    def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As given to GetContext. If empty, `provider_headers` stand in."""
 
     def __init__(
         self,
@@ -231,14 +277,21 @@ class CompressRequest(_message.Message):
         return_chance: _builtins.float | None = ...,
         history_shifts: _builtins.bool = ...,
         overflowed: _builtins.bool = ...,
+        turns_watched: _builtins.int | None = ...,
+        headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "options", b"options", "return_chance", b"return_chance", "route", b"route"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "options", b"options", "return_chance", b"return_chance", "route", b"route", "turns_watched", b"turns_watched"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "body", b"body", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "body", b"body", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio", "turns_watched", b"turns_watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__return_chance: _TypeAlias = _typing.Literal["return_chance"]  # noqa: Y015
     _WhichOneofArgType__return_chance: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance"]  # noqa: Y015
+    _WhichOneofReturnType__turns_watched: _TypeAlias = _typing.Literal["turns_watched"]  # noqa: Y015
+    _WhichOneofArgType__turns_watched: _TypeAlias = _typing.Literal["_turns_watched", b"_turns_watched"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__return_chance) -> _WhichOneofReturnType__return_chance | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__turns_watched) -> _WhichOneofReturnType__turns_watched | None: ...
 
 Global___CompressRequest: _TypeAlias = CompressRequest  # noqa: Y015
 

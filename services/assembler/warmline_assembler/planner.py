@@ -56,6 +56,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
         brings_tool_result = past.is_next_turn and turn.in_tool_round
         timing.count_return(memory, past, turn.now, brings_tool_result=brings_tool_result)
         conversation.turns += 1
+        conversation.turns_watched += past.has_grown
         timing.count_wait(memory, turn.now, turn.prompt.history)
     conversation.seen_at, conversation.failed = turn.now, False
     conversation.in_tool_round = turn.in_tool_round

@@ -11,6 +11,7 @@ from warmline.dialects import typed_request
 from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import take_tagged
+from warmline.prompt.owner import session_named_by
 from warmline.runtime import Runtime
 from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, records_table
@@ -25,7 +26,6 @@ from warmline.v1.common_pb2 import (
     ForgetResponse,
     Route,
 )
-from warmline_assembler.conversations.clients import session_named_by
 from warmline_assembler.conversations.memory import Memory, Past, Stores, recall, recall_by_key
 from warmline_assembler.conversations.note_store import NoteStore
 from warmline_assembler.conversations.recognition import Relation, conversation_anchors

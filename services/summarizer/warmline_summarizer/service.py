@@ -4,24 +4,25 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.errors import Forbidden
+from warmline.models.prices import HIGHEST_RATIO
 from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt
+from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import History
 from warmline.runtime import Runtime
-from warmline.summary_policy import (
-    HIGHEST_RATIO,
-    IDLE_FULLNESS,
-    is_unasked_agent_loop,
-    takes_summaries,
-    urgency_at,
-)
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import DIALECT_RESPONSES, AppliedSummary
 from warmline_summarizer.daily.refresher import Refresher
 from warmline_summarizer.daily.text import DailyText
 from warmline_summarizer.summaries.editor import Editor
-from warmline_summarizer.summaries.store import bound_to
+from warmline_summarizer.summaries.finding import Found, find
+from warmline_summarizer.summaries.policy import (
+    IDLE_FULLNESS,
+    is_unasked_agent_loop,
+    takes_summaries,
+    urgency_at,
+)
 from warmline_summarizer.writing import wording
-from warmline_summarizer.writing.compressor import Compressor
+from warmline_summarizer.writing.compressor import BUDGET_SPENT, Compressor
 
 
 class Summarizer(Editor):
@@ -58,20 +59,29 @@ class Summarizer(Editor):
         self, response: pb.GetContextResponse, request: pb.GetContextRequest, prompt: Prompt, caller: Caller
     ) -> None:
         records = await self._store.of(caller.tenant)
-        bound = bound_to(History(prompt), records, request.options.session) if records.held else None
-        conversation = self._compressor.conversation(prompt, request.route, bound)
-        if bound:
-            summary, text = bound.summary, wording.fenced(bound.summary.text)
+        found = Found()
+        if records.held:
+            found = find(History(prompt, Owner.of(prompt, request.options, request.headers)), records)
+        conversation = self._compressor.conversation(prompt, request.route, found)
+        if summary := found.summary:
+            text = wording.fenced(summary.text)
             response.context.summary.CopyFrom(
-                AppliedSummary(id=summary.id, text=text, replaced_messages=bound.replaced)
+                AppliedSummary(id=summary.id, text=text, replaced_messages=found.replaced)
             )
             response.binding = msgspec.msgpack.encode(summary.binding)
             response.tokens_saved = conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
             if not request.dry_run:
                 self._store.renew(caller, records, summary)
-        fullness = conversation.fullness
-        if fullness * HIGHEST_RATIO >= IDLE_FULLNESS and is_unasked_agent_loop(prompt, request.options):
+        response.fullness = fullness = conversation.fullness
+        if fullness * HIGHEST_RATIO < IDLE_FULLNESS:
             return
-        response.fullness = fullness
+        if is_unasked_agent_loop(prompt, request.options):
+            response.fullness = 0
+            return
         overflows = conversation.tokens_sent > conversation.limits.window
-        response.urgency = pb.URGENCY_OVERFLOWING if overflows else urgency_at(fullness, 1, self._settings)
+        response.urgency = pb.URGENCY_OVERFLOWING if overflows else urgency_at(fullness, self._settings)
+        response.now_from_ratio = 1 / fullness
+        if self._settings.idle_compaction:
+            response.idle_from_ratio = IDLE_FULLNESS / fullness
+        if response.urgency and self._compressor.budget.is_spent(caller.tenant):
+            response.withheld = BUDGET_SPENT

@@ -1,27 +1,13 @@
-"""What clients reveal about a request: which conversation it belongs to, or that it belongs to none."""
+"""What clients reveal about a request: what it answers, or that it belongs to no conversation."""
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping
 from hashlib import sha256
 from itertools import islice
 
 from warmline.prompt.blocks import THINKING_KINDS, Prompt, parts_of
+from warmline.prompt.owner import SESSION_IN_USER_ID
 
-_SESSION_HEADERS = (
-    "x-claude-code-session-id",
-    "x-openwebui-chat-id",
-    "x-conversation-id",
-    "x-session-id",
-    "x-session-affinity",
-    "session-id",
-    "session_id",
-    "thread-id",
-    "thread_id",
-)
-_SESSION_FIELDS = ("session_id", "litellm_session_id")
-_SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)')
-_LONGEST_SESSION = 256
 _OCCASION_BLOCKS = 8  # Not the whole history, whose start a client may drop.
 
 # Front ends ask for titles, tags and follow-ups with a one-off prompt that opens in one of these ways.
@@ -34,20 +20,11 @@ _SIDE_TASK_WORDS = ("task:", "chat_history", "title", "标题")  # Far quicker t
 _SIDE_TASK_REACH = 400
 
 
-def session_named_by(headers: Mapping[str, str], prompt: Prompt) -> str:
-    names = [headers[name] for name in _SESSION_HEADERS if name in headers]
-    names += [prompt.fields.get(name) or "" for name in _SESSION_FIELDS]
-    match prompt.fields.get("metadata"):
-        case {"user_id": str(user_id)} if found := _SESSION_IN_USER_ID.search(user_id):
-            names.append(found[1] or found[2])
-    return str(next(filter(None, names), ""))[:_LONGEST_SESSION]
-
-
 def occasion_of(prompt: Prompt, reply: int) -> bytes:
     """A hash of the end user, and of what was last said before the message at `reply`."""
     match prompt.fields:
         case {"metadata": {"user_id": str(user)}} | {"safety_identifier": str(user)} | {"user": str(user)}:
-            user = _SESSION_IN_USER_ID.sub("", user)  # A resumed conversation gets a new one.
+            user = SESSION_IN_USER_ID.sub("", user)  # A resumed conversation gets a new one.
         case _:
             user = ""
     blocks = prompt.history

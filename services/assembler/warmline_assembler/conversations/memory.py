@@ -18,7 +18,14 @@ from warmline_assembler.conversations.recognition import (
     habits_anchors,
     prompt_identity,
 )
-from warmline_assembler.conversations.records import Conversation, Entry, PromptHistory, id_of, id_of_all
+from warmline_assembler.conversations.records import (
+    Conversation,
+    Entry,
+    PromptHistory,
+    id_of,
+    id_of_all,
+    unpack,
+)
 from warmline_assembler.turn import Turn
 
 R = TypeVar("R", Conversation, PromptHistory)
@@ -64,6 +71,17 @@ class Past(msgspec.Struct, frozen=True):
     @property
     def is_next_turn(self) -> bool:
         return self.match.relation == Relation.NEXT_TURN
+
+    @property
+    def has_grown(self) -> bool:
+        """A reply and a new message follow what was asked last time, which reshuffled examples never do."""
+        if self.earlier is None or not self.is_next_turn:
+            return False
+        before, reply = unpack(self.earlier.history), self.earlier.last_reply
+        asked = before[reply + 1 :] or before[-2:-1]  # The latter, ahead of a prefill.
+        return self.match.kept > reply or not set(asked).isdisjoint(
+            self.history.ids[: self.history.last_reply]
+        )
 
 
 def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:

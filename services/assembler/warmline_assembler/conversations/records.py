@@ -97,6 +97,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     client_id: int = 0
     prompt_key: str = msgspec.field(default="", name="habits")
     turns: int = 0
+    turns_watched: int = 0  # Those that added a reply and a new message to the one before.
     seen_at: float = 0.0
     opening_weight: float = 1.0
     is_side_request: bool = False

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from warmline.auth import Caller
 from warmline.dialects import read_reply
+from warmline.models.prices import believable
 from warmline.models.profiles import profile_for
 from warmline.prompt.blocks import Prompt
 from warmline.runtime import Runtime
-from warmline.summary_policy import urgency_at
+from warmline.storage.budget import Budget
 from warmline.v1.assembler_pb2 import (
     AssembleResponse,
     ObserveResponse,
@@ -21,9 +22,8 @@ from warmline.v1.assembler_pb2 import (
 )
 from warmline.v1.common_pb2 import PURPOSE_PING, Usage
 from warmline.v1.stats_pb2 import UsageRecord
-from warmline.v1.summarizer_pb2 import URGENCY_NOW, URGENCY_WHEN_IDLE, CompressRequest, CompressResponse
+from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_router.admission import Admission
-from warmline_router.background.budget import Budget
 from warmline_router.background.held import Held, HeldRequests
 from warmline_router.background.pings import has_hit, ping_bodies
 from warmline_router.peers import Peers
@@ -31,13 +31,13 @@ from warmline_router.reporting.accounting import headline, own_call
 from warmline_router.reporting.metrics import OVERFLOW, PINGS
 from warmline_router.reporting.outbox import Outbox
 from warmline_router.routing.healing import REFUSALS
+from warmline_router.sending.headers import for_services
 from warmline_router.turn import Turn
 
 log = logging.getLogger(__name__)
 
 _LEAD_SECONDS = 20
 _PING_TIMEOUT_SECONDS = 60
-_TYPICAL_SUMMARY_TOKENS = 3000
 _MOST_SUMMARIES = 64  # In flight; each holds two request bodies.
 
 
@@ -52,8 +52,9 @@ class Upkeep:
 
     def follow(self, turn: Turn, layout: AssembleResponse, observed: ObserveResponse) -> None:
         """Plans what comes after a turn that was answered with this layout."""
-        urgency = urgency_at(turn.context.fullness, observed.token_ratio, self._runtime.settings)
-        when_idle = urgency == URGENCY_WHEN_IDLE
+        context, ratio = turn.context, believable(observed.token_ratio)
+        is_due = context.HasField("now_from_ratio") and ratio >= context.now_from_ratio
+        when_idle = not is_due and context.HasField("idle_from_ratio") and ratio >= context.idle_from_ratio
         for prefix in observed.prefixes:
             summary = (
                 compress_request(turn, observed.token_ratio) if when_idle and not prefix.shared else None
@@ -65,7 +66,7 @@ class Upkeep:
                 self._hold(Held(turn.request.caller, turn.session, *call, applied, prefix, summary, asked))
             else:
                 self._held.drop(turn.tenant, prefix.id)
-        if urgency == URGENCY_NOW and self._admission.admits_background(turn.tenant):
+        if is_due and self._admission.admits_background(turn.tenant):
             summary = compress_request(turn, observed.token_ratio)
             summary.body, summary.sent_body = turn.gist.body, turn.sent
             self._runtime.spawn(self.compress(summary, turn.request.caller, turn.target.is_relay))
@@ -135,7 +136,7 @@ class Upkeep:
                 prefix.return_chance,
             )
             held.summary, held.asked = None, b""
-            await self._summarise_idle(held, summary)
+            await self.compress(summary, held.caller, held.target.is_relay)
         pinged_at = self._clock.now()
         if (
             held in self._held
@@ -154,15 +155,6 @@ class Upkeep:
             "review_prefix", request, held.caller
         )
         return review.prefix if review and review.HasField("prefix") else None
-
-    async def _summarise_idle(self, held: Held, request: CompressRequest) -> None:
-        likely = self._cost(
-            held, [Usage(read_tokens=held.prefix.tokens, output_tokens=_TYPICAL_SUMMARY_TOKENS)]
-        )
-        if await self._budget.reserve(held.caller.tenant, likely):
-            response = await self.compress(request, held.caller, held.target.is_relay)
-            spent = self._cost(held, [call.usage for call in response.calls])
-            await self._budget.settle(held.caller.tenant, likely, spent)
 
     async def _ping(self, held: Held) -> bool:
         sent = Prompt.parse(held.sent, held.route.dialect)
@@ -218,6 +210,8 @@ def compress_request(turn: Turn, token_ratio: float) -> CompressRequest:
         lasting_blocks=turn.layout.lasting_blocks,
         lasting_messages=turn.layout.lasting_messages,
         token_ratio=token_ratio,
+        turns_watched=turn.layout.turns_watched,
+        headers=for_services(turn.headers),
         history_shifts=turn.layout.history_shifts,
     )
     request.route.max_ttl = turn.step.max_ttl

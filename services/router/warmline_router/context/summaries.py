@@ -11,10 +11,11 @@ from warmline.auth import LOCAL_TENANT, Caller
 from warmline.bounds import CountedCache
 from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
+from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
 from warmline.storage.erasures import Scope
-from warmline.summary_policy import is_unasked_agent_loop, says_too_long, takes_summaries
+from warmline.upstreams.overflow import is_overflow
 from warmline.v1.common_pb2 import AppliedSummary
 from warmline.v1.summarizer_pb2 import GetContextResponse
 from warmline_router import outgoing
@@ -28,7 +29,6 @@ from warmline_router.turn import Turn
 _REMEMBERED_BYTES = 32 << 20
 _REMEMBERED_SECONDS = 86_400
 _DECISION_SECONDS = 2.0  # The summarizer declines at once. A job that runs longer has been taken on.
-_SHORTEST_HISTORY = 6
 _RETRY_HEADERS = {"content-type": "application/json", "retry-after": "20", "x-should-retry": "true"}
 _RETRY_MESSAGE = (
     "This conversation does not fit the model until Warmline has summarised it. Try again shortly."
@@ -93,12 +93,12 @@ class Summaries:
 
     async def overflow(self, turn: Turn, error: bytes) -> Response | None:
         """A retryable error in place of the upstream's, if a summary would make this request fit."""
-        prompt = turn.prompt if turn.layout and says_too_long(turn.status, error) else None
-        if not (prompt and self._may_summarise(turn, prompt)):
+        if not (turn.layout and is_overflow(turn.status, error)):
             return None
-        if len(prompt.messages) < _SHORTEST_HISTORY or is_unasked_agent_loop(prompt, turn.request.options):
-            return None
-        if not turn.lacks_summarizer and await self._is_declined(turn):
+        if turn.lacks_summarizer:
+            if not self._had_summary(turn):
+                return None
+        elif await self._is_declined(turn):
             return None
         return Response(
             503, dict(_RETRY_HEADERS), dialects.error_body(turn.request.dialect, 503, _RETRY_MESSAGE)
@@ -117,27 +117,29 @@ class Summaries:
         await asyncio.wait([self._runtime.spawn(compress())], timeout=_DECISION_SECONDS)
         return declined
 
+    def _had_summary(self, turn: Turn) -> bool:
+        assert turn.prompt is not None
+        history = History(turn.prompt, Owner.of(turn.prompt, turn.request.options, turn.headers))
+        return any(
+            history.carries_on(seen.binding) for key, seen in self._seen.items() if key[0] == turn.tenant
+        )
+
     def _from_memory(self, turn: Turn, prompt: Prompt) -> GetContextResponse:
         response = GetContextResponse()
         response.context.daily = self._daily
         theirs = [seen for (tenant, _), seen in self._seen.items() if tenant == turn.tenant]
-        with suppress(InvalidRequest):  # The upstream will say what is wrong with it.
-            if (
-                theirs
-                and self._may_summarise(turn, prompt)
-                and (summary := _bound(theirs, History(prompt), turn.request.options.session))
-            ):
-                response.context.summary.CopyFrom(summary)
+        options = turn.request.options
+        if theirs and (options.compaction or not options.HasField("compaction")):
+            with suppress(InvalidRequest):  # The upstream will say what is wrong with it.
+                if summary := _bound(theirs, History(prompt, Owner.of(prompt, options, turn.headers))):
+                    response.context.summary.CopyFrom(summary)
         return response
 
-    def _may_summarise(self, turn: Turn, prompt: Prompt) -> bool:
-        return takes_summaries(prompt, turn.request.options, turn.headers, self._runtime.settings)
 
-
-def _bound(candidates: list[_Seen], history: History, named: str) -> AppliedSummary | None:
+def _bound(candidates: list[_Seen], history: History) -> AppliedSummary | None:
     present = set(history.digests)
     likely = [seen for seen in candidates if seen.binding.last_shown in present]
     for seen in sorted(likely, key=lambda seen: seen.binding.covered, reverse=True):
-        if (replaced := history.replaced_by(seen.binding, named)) is not None:
+        if (replaced := history.replaced_by(seen.binding)) is not None:
             return AppliedSummary(id=seen.id, text=seen.text, replaced_messages=replaced)
     return None

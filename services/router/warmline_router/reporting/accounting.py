@@ -49,7 +49,8 @@ def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
         client_marked_share=turn.gist.client_marked_share,
     )
     if layout := turn.sent_layout:
-        record.verdict, record.detail = observed.verdict, observed.detail
+        details = filter(None, (observed.detail, turn.context.withheld))
+        record.verdict, record.detail = observed.verdict, "; ".join(details)
         record.missed_tokens = observed.missed_tokens
         record.blocks.extend(layout.blocks)
         record.edits.extend(layout.edits)

@@ -5,7 +5,7 @@ import re
 import msgspec
 from msgspec.structs import replace
 
-from warmline.summary_policy import TOO_LONG
+from warmline.upstreams.overflow import TOO_LONG
 from warmline.v1.assembler_pb2 import (
     UNBIND_DROP_BLOCK,
     UNBIND_STRIP,

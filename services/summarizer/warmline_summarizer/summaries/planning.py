@@ -11,6 +11,7 @@ from warmline.models.prices import Rates
 from warmline.prompt.blocks import Block, Prompt, tokens_in
 from warmline.prompt.summary_binding import History, exchanges_of
 from warmline.settings.summaries import SummarySettings
+from warmline.v1.common_pb2 import Usage
 
 _RECENT_EXCHANGES = 2
 
@@ -103,12 +104,12 @@ def plan_for(conversation: Conversation, history: History, lasting: int) -> Plan
 
 
 def pays_while_idle(
-    conversation: Conversation, plan: Plan, return_chance: float, rates: Rates, cost: float
+    conversation: Conversation, plan: Plan, return_chance: float, rates: Rates, usd: float
 ) -> bool:
     """A user who returns rewrites less, and is spared most of the summary that would soon have been due."""
-    not_rewritten = (plan.tokens_freed - conversation.limits.summary) * rates.write_5m
-    brought_forward = min(1.0, conversation.fullness * conversation.ratio) * cost
-    return return_chance * (not_rewritten + brought_forward) > cost
+    not_rewritten = rates.cost(Usage(write_5m_tokens=plan.tokens_freed - conversation.limits.summary))
+    brought_forward = min(1.0, conversation.fullness * conversation.ratio) * usd
+    return return_chance * (not_rewritten + brought_forward) > usd
 
 
 def _tokens_ahead(conversation: Conversation) -> list[int]:

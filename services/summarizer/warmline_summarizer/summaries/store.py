@@ -1,14 +1,13 @@
-"""Summaries at rest: encrypted in SQL, read from memory, and found by the content of a history."""
+"""Summaries at rest: encrypted in SQL, and read from memory."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from warmline.errors import NotFound
-from warmline.prompt.summary_binding import Binding, History
+from warmline.prompt.summary_binding import Binding
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
 from warmline.storage.erasures import Scope
@@ -36,11 +35,7 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
     rewrites: int = 0  # How many summaries in a row, before this one, were voided by a changed history.
     corrected: bool = False
     expires_at: float = 0.0
-
-
-class Bound(NamedTuple):
-    summary: Summary
-    replaced: list[int]
+    hides_system: bool = False  # Its chat has lost system text before, so writers are no longer shown any.
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -128,15 +123,6 @@ class Store:
     def name_of(self, tenant: str, session: str) -> str:
         """A session's name may be a user's own words, so SQL sees only its hash."""
         return self._runtime.vault.digest("summary session", f"{tenant}\n{session}").hex()[:32]
-
-
-def bound_to(history: History, records: TenantRecords[Summary], named: str) -> Bound | None:
-    """The newest summary that holds for this history."""
-    keys = {key for keys in filter(None, map(records.find, map(hash, history.digests))) for key in keys}
-    for summary in newest_first(list(filter(None, map(records.get, keys)))):
-        if (replaced := history.replaced_by(summary.binding, named)) is not None:
-            return Bound(summary, replaced)
-    return None
 
 
 def of_session(records: TenantRecords[Summary], name: str) -> list[Summary]:

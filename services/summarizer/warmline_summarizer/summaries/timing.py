@@ -21,7 +21,7 @@ def reason_to_wait(
         return "backing off after a failure" if pause.failures else "its user paused summaries"
     if request.history_shifts and previous is None:
         return "the history keeps shifting"
-    if voided and voided.rewrites:
+    if voided and voided.rewrites and not request.overflowed:
         wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, voided.rewrites, 7 * DAY)
         if now < voided.created_at + wait:
             return "the history keeps changing under its summaries"

@@ -2,30 +2,42 @@
 
 import logging
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
 from prometheus_client import Counter
 
 from warmline.auth import Caller
 from warmline.errors import Forbidden, Unavailable
-from warmline.models.prices import context_window
+from warmline.models.prices import believable, context_window
 from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt, fingerprint
+from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
-from warmline.summary_policy import believable, is_unasked_agent_loop, takes_summaries, urgency_at
+from warmline.storage.budget import Budget
+from warmline.storage.database import DatabaseDown
 from warmline.upstreams.hosts import Hosts
 from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer.configuration import summary_endpoint
 from warmline_summarizer.daily.text import DailyText
-from warmline_summarizer.summaries.planning import Conversation, Limits, plan_for
-from warmline_summarizer.summaries.store import Bound, Pause, Store, Summary, Superseded, bound_to, of_session
+from warmline_summarizer.summaries.finding import Found, find
+from warmline_summarizer.summaries.planning import Conversation, Limits, Plan, plan_for
+from warmline_summarizer.summaries.policy import (
+    is_known_chat,
+    is_unasked_agent_loop,
+    takes_summaries,
+    urgency_at,
+)
+from warmline_summarizer.summaries.store import Pause, Store, Summary, Superseded, of_session
 from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait
 from warmline_summarizer.writing import wording
 from warmline_summarizer.writing.job import Job
 from warmline_summarizer.writing.model import Endpoint
 
 log = logging.getLogger(__name__)
+
+BUDGET_SPENT = "the daily budget is spent, so no summary is written; see `router.daily_budget_usd`"
 
 _MOST_JOBS = 256
 _SMALLEST_WINDOW = 2048
@@ -36,18 +48,16 @@ class Compressor:
     def __init__(self, runtime: Runtime, store: Store, daily: DailyText) -> None:
         self._runtime, self._store, self._daily = runtime, store, daily
         self._settings = settings = runtime.settings
+        self.budget = Budget(runtime)
         self._running: set[str] = set()
         # A process that has the database to itself need not wait out the lease of its former self.
         self._holder = None if settings.replicated else "sole"
         self._hosts, self._other_endpoint = Hosts(settings), summary_endpoint(settings)
 
-    def conversation(
-        self, prompt: Prompt, route: Route, bound: Bound | None, ratio: float = 1
-    ) -> Conversation:
+    def conversation(self, prompt: Prompt, route: Route, found: Found, ratio: float = 1) -> Conversation:
         limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
-        added = self._daily.text + (wording.fenced(bound.summary.text) if bound else "")
-        replaced = bound.replaced if bound else ()
-        return Conversation(prompt, limits, replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
+        added = self._daily.text + (wording.fenced(found.summary.text) if found.summary else "")
+        return Conversation(prompt, limits, found.replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
 
     async def compress(self, request: CompressRequest, caller: Caller) -> CompressResponse:
         if self._other_endpoint and not (caller.is_service or caller.may_use_configured_keys):
@@ -56,10 +66,16 @@ class Compressor:
             caller, request.route, request.provider_headers, self._hosts
         )
         prompt = Prompt.parse(request.body, request.route.dialect)
-        if not takes_summaries(prompt, request.options, request.provider_headers, self._settings):
+        headers = request.headers or request.provider_headers
+        if not takes_summaries(prompt, request.options, headers, self._settings):
             return CompressResponse(reason="this client is left alone")
         if is_unasked_agent_loop(prompt, request.options):
             return CompressResponse(reason="an agent loop is left alone")
+        history = History(prompt, Owner.of(prompt, request.options, headers))
+        if not is_known_chat(request):  # A summary, even a void one, shows that it once was.
+            found = find(history, await self._store.of(caller.tenant))
+            if not (found.summary or found.voided):
+                return CompressResponse(reason="it has not been seen to grow as a chat does")
         session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
         name = self._store.name_of(caller.tenant, session)
         busy = CompressResponse(reason="another job is writing it", running=True)
@@ -73,17 +89,17 @@ class Compressor:
             async with self._runtime.leases.hold(f"summary {name}", self._holder) as is_mine:
                 if not is_mine:
                     return busy
-                return await self._compress(request, caller, session, prompt, endpoint)
+                return await self._compress(request, caller, session, history, endpoint)
         finally:
             self._running.discard(name)
 
     async def _compress(
-        self, request: CompressRequest, caller: Caller, session: str, prompt: Prompt, endpoint: Endpoint
+        self, request: CompressRequest, caller: Caller, session: str, history: History, endpoint: Endpoint
     ) -> CompressResponse:
-        history, records = History(prompt), await self._store.of(caller.tenant)
-        bound = bound_to(history, records, request.options.session)
-        previous = bound.summary if bound else None
-        conversation = self.conversation(prompt, request.route, bound, believable(request.token_ratio))
+        records = await self._store.of(caller.tenant)
+        found = find(history, records)
+        previous, ratio = found.summary, believable(request.token_ratio)
+        conversation = self.conversation(history.prompt, request.route, found, ratio)
         if request.overflowed:  # Whatever is listed for the model, its window is smaller than this prompt.
             window = min(conversation.limits.window, round(conversation.tokens_sent * conversation.ratio))
             conversation = replace(
@@ -92,20 +108,41 @@ class Compressor:
         pause = await self._store.pause_of(caller.tenant, session)
         newest = next(iter(of_session(records, session)), None)
         voided = newest if newest is not previous else None
-        urgency = urgency_at(conversation.fullness, conversation.ratio, self._settings)
+        urgency = urgency_at(conversation.fullness * ratio, self._settings)
         if reason := reason_to_wait(request, urgency, pause, previous, voided, self._runtime.clock.now()):
             return CompressResponse(reason=reason)
 
         async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
             now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
-            summary = Summary(secrets.token_hex(8), session, text, binding, anchors, now, rewrites=rewrites)
-            return await self._store.add(caller, summary, after=previous)
+            summary = Summary(
+                secrets.token_hex(8),
+                session,
+                text,
+                binding,
+                anchors,
+                now,
+                rewrites=rewrites,
+                hides_system=job.hides_system,
+            )
+            return await self._store.add(caller, summary, after=found.voided or previous)
 
-        job = Job(self._runtime, request, endpoint, conversation, history, previous, save)
+        job = Job(self._runtime, request, endpoint, conversation, history, found, save)
         if (plan := plan_for(conversation, history, job.lasting)) is None:
             return CompressResponse(reason="too little could be summarised")
         if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
             return CompressResponse(reason="it is not expected to pay")
+        if request.overflowed:  # It is part of answering the request.
+            return await self._run(job, plan, caller, session, pause)
+        if not await self.budget.reserve(caller.tenant, likely := job.likely_usd(plan)):
+            return CompressResponse(reason=BUDGET_SPENT)
+        response = await self._run(job, plan, caller, session, pause)
+        with suppress(DatabaseDown):  # The reservation then stands.
+            await self.budget.settle(caller.tenant, likely, job.spent_usd)
+        return response
+
+    async def _run(
+        self, job: Job, plan: Plan, caller: Caller, session: str, pause: Pause | None
+    ) -> CompressResponse:
         try:
             summary = await job.run(plan)
         except Superseded:

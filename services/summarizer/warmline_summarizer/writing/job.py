@@ -7,12 +7,14 @@ from functools import cached_property
 
 from warmline.errors import Unavailable
 from warmline.jsonio import Json
-from warmline.models.prices import context_window
-from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt, parts_of
-from warmline.prompt.summary_binding import Binding, History
+from warmline.models.prices import Rates, context_window
+from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt
+from warmline.prompt.clauses import Clause, clauses_in
+from warmline.prompt.summary_binding import Binding, History, system_texts
 from warmline.runtime import Runtime
-from warmline.v1.common_pb2 import PURPOSE_SUMMARY
+from warmline.v1.common_pb2 import PURPOSE_SUMMARY, Usage
 from warmline.v1.summarizer_pb2 import CompressRequest, ModelCall
+from warmline_summarizer.summaries.finding import Found
 from warmline_summarizer.summaries.planning import Conversation, Plan, pays_while_idle
 from warmline_summarizer.summaries.store import Summary
 from warmline_summarizer.writing import requests, wording
@@ -33,16 +35,22 @@ class Job:
         endpoint: Endpoint,
         conversation: Conversation,
         history: History,
-        previous: Summary | None,
+        found: Found,
         save: Callable[[str, Binding, list[bytes]], Awaitable[Summary]],
     ) -> None:
         """`save` stores a text with its binding and its anchors."""
         self.calls: list[ModelCall] = []
         self._runtime, self._request, self._endpoint, self._save = runtime, request, endpoint, save
-        self._conversation, self._history, self._previous = conversation, history, previous
+        self._conversation, self._history, self._previous = conversation, history, found.summary
         self._limits, self._settings = conversation.limits, runtime.settings.summaries
         self._model = self._settings.model or conversation.prompt.model
         self._known_model = self._settings.model or request.route.known_model or self._model
+        self._window = context_window(self._model) if self._settings.model else self._limits.window
+        # System text that keeps changing would void one summary after another.
+        self.hides_system = any(
+            each.hides_system or history.lost_system_text_of(each.binding)
+            for each in filter(None, (found.summary, found.voided))
+        )
 
     @cached_property
     def prefix(self) -> Prompt | None:
@@ -68,24 +76,37 @@ class Job:
         )
         return max(places, default=0)
 
+    @cached_property
+    def _rates(self) -> Rates:
+        upstream, now = self._endpoint.route.upstream, self._runtime.clock.now()
+        return self._runtime.prices.rates_or_typical(self._known_model, upstream, now)
+
+    @property
+    def spent_usd(self) -> float:
+        return sum(call.usage.cost_usd or self._rates.cost(call.usage) for call in self.calls)
+
+    def likely_usd(self, plan: Plan) -> float:
+        if self._cached_prefix(plan):
+            tokens = round(self._conversation.tokens_sent * self._conversation.ratio)
+            return self._rates.cost(Usage(read_tokens=tokens, output_tokens=self._limits.summary))
+        chunks = 1 + 2 * plan.tokens_freed // self._window
+        return self._rates.cost(
+            Usage(plain_tokens=plan.tokens_freed, output_tokens=chunks * self._limits.summary)
+        )
+
     def pays(self, plan: Plan, return_chance: float) -> bool:
         prices, route, now = self._runtime.prices, self._request.route, self._runtime.clock.now()
         chat = prices.rates_or_typical(
             route.known_model or self._conversation.prompt.model, route.upstream, now
         )
-        writer = prices.rates_or_typical(self._known_model, self._endpoint.route.upstream, now)
-        if self._cached_prefix(plan):
-            reading = self._conversation.tokens_sent * self._conversation.ratio * writer.read
-        else:
-            reading = plan.tokens_freed * writer.input
-        cost = reading + self._limits.summary * writer.output
-        return pays_while_idle(self._conversation, plan, return_chance, chat, cost)
+        return pays_while_idle(self._conversation, plan, return_chance, chat, self.likely_usd(plan))
 
     async def run(self, plan: Plan) -> Summary:
         if prefix := self._cached_prefix(plan):
             prompt = requests.on_cached_prefix(prefix, self._known_model, self._limits.summary)
+            seen = clauses_in(system_texts(prefix)) & clauses_in(system_texts(self._history.prompt))
             with suppress(TooLong):
-                return await self._keep(await self._ask(prompt), plan, self.lasting)
+                return await self._keep(await self._ask(prompt), plan, self.lasting, seen)
         return await self._run_in_chunks(plan)
 
     def _cached_prefix(self, plan: Plan) -> Prompt | None:
@@ -93,7 +114,7 @@ class Job:
         prefix = self.prefix
         if prefix is None or self._settings.model or not requests.allows_prose(prefix.fields):
             return None
-        if not prefix.messages or requests.has_open_tool_call(prefix.messages):
+        if self.hides_system or not prefix.messages or requests.has_open_tool_call(prefix.messages):
             return None
         unseen = {
             block.digest
@@ -104,8 +125,7 @@ class Job:
         if not unseen:
             return prefix
         record = wording.fenced(self._previous.text) if self._previous else None
-        texts = [str(part.get("text")) for message in prefix.system for part in parts_of(message)]
-        is_folded = record is not None and any(record in text for text in texts)
+        is_folded = record is not None and any(record in text for text in system_texts(prefix))
         return (
             prefix
             if is_folded and unseen.isdisjoint(block.digest for block in self._conversation.live)
@@ -116,8 +136,7 @@ class Job:
         """Each chunk's record is folded into the next. A chunk that the upstream finds too long is halved."""
         gone, messages = set(self._conversation.replaced), self._history.messages
         transcript = Transcript({index: messages[index] for index in range(plan.cut) if index not in gone})
-        window = context_window(self._model) if self._settings.model else self._limits.window
-        size = int(window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
+        size = int(self._window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
         record = before = self._previous.text if self._previous else ""
         while (reached := transcript.next_message) is not None:
             chunk = transcript.chunk(size)
@@ -161,8 +180,12 @@ class Job:
         )
         return min(self.lasting, max(places))
 
-    async def _keep(self, text: str, plan: Plan, shown: int) -> Summary:
-        binding = self._history.bind(shown, plan.cut, plan.kept, self._request.options.session)
+    async def _keep(
+        self, text: str, plan: Plan, shown: int, seen: frozenset[Clause] = frozenset()
+    ) -> Summary:
+        if self._previous:
+            seen |= self._previous.binding.system
+        binding = self._history.bind(shown, plan.cut, plan.kept, seen)
         blocks = self._history.blocks[:shown]
         # The first outlives any trimming; the second is more likely to be this conversation's alone.
         runs = (blocks[binding.covered :], blocks[-_ANCHOR_BLOCKS:])

@@ -10,8 +10,8 @@ from warmline.errors import Forbidden, Misconfigured, Unavailable
 from warmline.models.profiles import profile_for
 from warmline.prompt.blocks import Prompt
 from warmline.runtime import Runtime
-from warmline.summary_policy import says_too_long
 from warmline.upstreams.hosts import ENDPOINTS, Hosts, target_for
+from warmline.upstreams.overflow import is_overflow
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, DIALECT_UNSPECIFIED, Purpose, Route
 from warmline.v1.summarizer_pb2 import ModelCall
 
@@ -66,7 +66,7 @@ async def ask(
     """Return the text of a finished reply, or raise. Either way, what was spent is added to `calls`."""
     reply = await runtime.provider.send(endpoint.route.url, endpoint.headers, prompt.body)
     body = await reply.read()
-    if says_too_long(reply.status, body):
+    if is_overflow(reply.status, body):
         raise TooLong("the upstream found the prompt too long")
     if reply.status != 200:  # Its message is left out: it may quote the conversation.
         raise Unavailable(f"the upstream answered {reply.status}")

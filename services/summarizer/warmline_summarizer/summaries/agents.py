@@ -1,0 +1,64 @@
+"""Tells an agent's loop, in which a program writes the user turns, from a chat."""
+
+import re
+from collections import Counter
+from itertools import groupby, pairwise
+
+from warmline.prompt.blocks import Block, Prompt, tokens_in
+from warmline.prompt.summary_binding import text_of
+
+_ROUNDS_PER_CHAT_TURN = 2  # At most.
+_ROUNDS_PER_AGENT_TURN = 0.5  # At least.
+_ROUNDS_OF_WORKING_ALONE = 4
+_TURNS_THAT_SHOW_A_CHAT = 8
+_BLOCKS_READ = 60
+_EDGE = 200  # Characters, at either end of a turn.
+_TEMPLATE = 24  # People do not keep opening with this many of the same characters.
+
+_RESULT = r"(?:results?|outputs?|observation|stdout|stderr|exit.?code|return.?code|tool.?response|结果|输出)"
+_LABELLED_RESULT = re.compile(
+    rf"(?:\[[^\n]*\] ?|[#* ]*(?:[\w-]+ ){{0,2}}){_RESULT}(?: (?:of|from|for) [^\n:]*)?\**[:\uff1a]"
+    rf"|[<\[][\w -]*(?:{_RESULT}|function.?response)\b",
+    re.IGNORECASE,
+)
+_CALL = re.compile(r"(?:</[\w:-]+>|```|\})\Z|^action(?: input)?:", re.IGNORECASE | re.MULTILINE)
+
+
+def is_agent_loop(prompt: Prompt) -> bool:
+    return (bool(prompt.tools) and _mostly_calls_tools(prompt.history)) or is_answered_by_program(prompt)
+
+
+def is_answered_by_program(prompt: Prompt) -> bool:
+    """Most recent user turns are labelled as results, or answer a call in text as no person would."""
+    blocks = [block for block in prompt.history[-_BLOCKS_READ:] if block.kind == "text"]
+    turns = [
+        (role, "\n".join(text_of(prompt, block) for block in run).strip())
+        for role, run in groupby(blocks, lambda block: block.role)
+        if role in ("user", "assistant")
+    ]
+    answers = [(reply, answer) for (role, reply), (_, answer) in pairwise(turns) if role == "assistant"]
+    openings = Counter(answer[:_TEMPLATE] for _, answer in answers)
+
+    def is_programs(reply: str, answer: str) -> bool:
+        if _LABELLED_RESULT.match(answer[:_EDGE]):
+            return True
+        is_template = len(answer) >= _TEMPLATE and 2 * openings[answer[:_TEMPLATE]] > len(answers)
+        is_output = is_template or answer.startswith(("{", "[{", "```")) or len(answer) > 2 * len(reply)
+        return is_output and _CALL.search(reply[-_EDGE:]) is not None
+
+    return 2 * sum(is_programs(*each) for each in answers) > len(answers)
+
+
+def _mostly_calls_tools(history: list[Block]) -> bool:
+    """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
+    results = [block for block in history if block.kind == "tool_result" or block.role == "tool"]
+    with_results = {block.message for block in results}
+    replies = sorted({block.message for block in history if block.role == "assistant"})
+    calls_tool = [reply + 1 in with_results for reply in replies]
+    rounds, turns = calls_tool.count(True), calls_tool.count(False) + 1
+    # A few large results fill a history before its rhythm shows. A chat is summarised some turns later.
+    if turns < _TURNS_THAT_SHOW_A_CHAT and 2 * tokens_in(results) > tokens_in(history):
+        return True
+    longest_run = max((len(list(run)) for is_call, run in groupby(calls_tool) if is_call), default=0)
+    works_alone = longest_run >= _ROUNDS_OF_WORKING_ALONE
+    return rounds > turns * (_ROUNDS_PER_AGENT_TURN if works_alone else _ROUNDS_PER_CHAT_TURN)
