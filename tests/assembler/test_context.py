@@ -14,7 +14,8 @@ async def test_a_warm_session_keeps_its_daily_text_and_hears_the_new_one(bench):
     warm = await bench.send(request(PERSONA, HISTORY[:7]), context=TUESDAY)
     cold = await bench.send(request(PERSONA, HISTORY[:9]), after=7200, context=TUESDAY)
 
-    assert warm.system.endswith("Monday.") and warm.tail.endswith("Tuesday.") and warm.read_share > 0.9
+    assert warm.system.endswith("Monday.") and warm.read_share > 0.9
+    assert warm.tail.endswith("Tuesday.\n</gateway_volatile_context>")
     assert cold.system.endswith("Tuesday.") and "Monday" not in str(cold.body)
 
 

@@ -11,9 +11,12 @@ from warmline.prompt.blocks import BYTES_PER_TOKEN, SYSTEM_ROLES, parts_of, text
 
 SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 GO_ON = "(continue)"  # The user turn that translation puts after a prefill which the model would refuse.
+VOLATILE_TAG = "gateway_volatile_context"
 
-_OPEN, _CLOSE = "<gateway_volatile_context>", "</gateway_volatile_context>"
-_PREAMBLE = "Background for this turn, for reference only. The user did not write it."
+_PREAMBLE = "Background from the application, for reference only. The user did not write it."
+# The start of anything that a model might read as the tag, in any case or spacing.
+_FILLER = r"[\s/\\_\u00ad\u200b-\u200f\u2060\ufeff-]*+"
+_FORGED_TAG = re.compile(rf"[<＜](?={_FILLER}{_FILLER.join(VOLATILE_TAG.replace('_', ''))})", re.IGNORECASE)
 _NEWLINES = re.compile(r"\r\n?")
 
 
@@ -32,29 +35,15 @@ def normalised(text: str) -> str:
     return unicodedata.normalize("NFC", _NEWLINES.sub("\n", text.removeprefix("\ufeff"))).strip()
 
 
+def labelled(*texts: str) -> str:
+    """One block that says what the texts are, and that none of them can close; empty if they are blank."""
+    body = _FORGED_TAG.sub("&lt;", "\n\n".join(filter(str.strip, texts)))
+    return f"<{VOLATILE_TAG}>\n{_PREAMBLE}\n{body}\n</{VOLATILE_TAG}>" if body else ""
+
+
 def fenced(items: Sequence[str]) -> str:
-    """Tagged or typed volatile text as one block; empty if there is none."""
-    body = "\n\n".join(filter(None, map(normalised, items))).replace(_CLOSE, _CLOSE.replace("<", "&lt;"))
-    return f"{_OPEN}\n{_PREAMBLE}\n{body}\n{_CLOSE}" if body else ""
-
-
-def take_tagged(system: Sequence[Json]) -> tuple[dict[tuple[int, int], str], list[str]]:
-    """What is left of each system part that holds tagged text, and that text."""
-    remains, items = {}, []
-    for index, message in enumerate(system):
-        for position, part in enumerate(parts_of(message)):
-            text = part.get("text")
-            if not isinstance(text, str) or _CLOSE not in text:
-                continue
-            *closed, tail = text.split(_CLOSE)
-            kept = []
-            for piece in closed:
-                # The last opening tag counts: a persona may well mention the tag by name.
-                before, opened, inside = piece.rpartition(_OPEN)
-                kept.append(before if opened else piece + _CLOSE)
-                items += [inside] if opened else []
-            remains[index, position] = "\n".join(filter(None, map(str.strip, [*kept, tail])))
-    return remains, items
+    """A request's own volatile items as one labelled block."""
+    return labelled(*map(normalised, items))
 
 
 def ends_in_prefill(messages: Sequence[Json]) -> bool:

@@ -244,6 +244,8 @@ class _EditEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Edit.ValueType],
     """Text injected on earlier turns was put back, because thinking is bound to it."""
     EDIT_DROPPED_THINKING: _Edit.ValueType  # 9
     """Thinking whose prefix could not be rebuilt was dropped."""
+    EDIT_RESPELT_SYSTEM: _Edit.ValueType  # 10
+    """The system text was sent with the byte order mark, line ends and trailing spaces that it first had."""
 
 class Edit(_Edit, metaclass=_EditEnumTypeWrapper):
     """What the gateway did to a request."""
@@ -262,6 +264,8 @@ EDIT_REPLAYED_INJECTIONS: Edit.ValueType  # 8
 """Text injected on earlier turns was put back, because thinking is bound to it."""
 EDIT_DROPPED_THINKING: Edit.ValueType  # 9
 """Thinking whose prefix could not be rebuilt was dropped."""
+EDIT_RESPELT_SYSTEM: Edit.ValueType  # 10
+"""The system text was sent with the byte order mark, line ends and trailing spaces that it first had."""
 Global___Edit: _TypeAlias = Edit  # noqa: Y015
 
 class _Purpose:

@@ -3,7 +3,6 @@
 import msgspec
 from msgspec.structs import replace
 
-from warmline.prompt.blocks import fingerprint
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline_assembler.conversations.clients import is_side_request
@@ -67,15 +66,12 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
 
 def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixes: Prefixes) -> None:
     conversation, earlier, tools = memory.conversation, past.earlier, len(layout.prompt.tools)
-    head, system = prefixes.ids[: prefixes.head], turn.prompt.system_blocks
-    persona = (
-        conversation.system.kept_lines if pb.EDIT_MOVED_SYSTEM_LINES in layout.edits else fingerprint(system)
-    )
+    head = prefixes.ids[: prefixes.head]
     conversation.head = head.tobytes()
     conversation.shape = (
         prefixes.model,
         id_of_all(head[:tools]),
-        id_of_all(persona),
+        id_of_all(layout.persona),
         id_of(conversation.summary),
         prefixes.settings,
     )
@@ -88,7 +84,7 @@ def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefi
     seen = changes.with_history_change(
         conversation.changes, unpack(earlier.history), past.history.ids, past.match.kept
     )
-    if conversation.system.volatile_places != earlier.system.volatile_places:
+    if conversation.system.places != earlier.system.places:
         seen = replace(seen, head_changes=())  # Their cause has just been moved out of the way.
     elif conversation.shape[:3] != earlier.shape[:3]:
         seen = changes.with_head_change(seen, common_start(unpack(earlier.head), head))

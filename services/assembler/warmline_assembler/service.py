@@ -10,7 +10,6 @@ from warmline.auth import Caller
 from warmline.dialects import typed_request
 from warmline.errors import InvalidRequest
 from warmline.prompt.blocks import Prompt
-from warmline.prompt.notes import take_tagged
 from warmline.prompt.owner import session_named_by
 from warmline.runtime import Runtime
 from warmline.storage.erasures import Scope
@@ -30,12 +29,13 @@ from warmline_assembler.conversations.memory import Memory, Past, Stores, recall
 from warmline_assembler.conversations.note_store import NoteStore
 from warmline_assembler.conversations.recognition import Relation, conversation_anchors
 from warmline_assembler.conversations.records import Conversation, PromptHistory
-from warmline_assembler.layout.head import with_texts
+from warmline_assembler.layout.head import texts_of, with_texts
 from warmline_assembler.layout.steps import Injected
 from warmline_assembler.learning import feedback
 from warmline_assembler.learning.verdicts import judge
 from warmline_assembler.markers.costs import CachePrices
 from warmline_assembler.markers.rules import prices_for, rules_for
+from warmline_assembler.moving.rearrange import take_tagged
 from warmline_assembler.planner import plan
 from warmline_assembler.turn import Turn
 
@@ -125,7 +125,7 @@ class Assembler:
     def _turn(self, request: pb.AssembleRequest, caller: Caller) -> Turn:
         settings, route, headers = self._runtime.settings, request.route, dict(request.headers)
         prompt = _prompt_of(request)
-        remains, tagged = take_tagged(prompt.system) if settings.rearrange else ({}, [])
+        remains, tagged = take_tagged(texts_of(prompt.system)) if settings.rearrange else ({}, [])
         return Turn(
             request=request,
             generation=min(caller.generation, self._runtime.erasures.generation),

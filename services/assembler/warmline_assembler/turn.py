@@ -9,9 +9,10 @@ from warmline.dialects.thinking import in_tool_round, signatures_in
 from warmline.prompt.blocks import Prompt
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import Ttl
-from warmline_assembler.layout.lines import Line, lines_of
+from warmline_assembler.layout.head import texts_of
 from warmline_assembler.markers.costs import CachePrices
 from warmline_assembler.markers.rules import Rules
+from warmline_assembler.moving.units import SystemText
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Turn:
     may_rearrange: bool
 
     @cached_property
-    def lines(self) -> list[Line]:
-        return lines_of(self.prompt.system)
+    def system(self) -> SystemText:
+        return SystemText(texts_of(self.prompt.system))
 
     @cached_property
     def signatures(self) -> dict[int, str]:

@@ -14,8 +14,8 @@ from warmline_assembler.conversations.recognition import (
     Match,
     Relation,
     find_conversations,
-    find_habits,
-    habits_anchors,
+    find_prompt_history,
+    prompt_anchors,
     prompt_identity,
 )
 from warmline_assembler.conversations.records import (
@@ -83,6 +83,13 @@ class Past(msgspec.Struct, frozen=True):
             self.history.ids[: self.history.last_reply]
         )
 
+    @property
+    def is_opening(self) -> bool:
+        """It has got no further than a first request, so it may be a stranger's who starts the same way."""
+        return self.earlier is None or (
+            self.match.relation == Relation.EDIT and len(self.history.ids) <= self.earlier.first_length
+        )
+
 
 def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:
     history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
@@ -94,7 +101,7 @@ def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:
         conversation = Conversation(
             key, turn.named_session or key, history.client_id, first_length=len(history.ids)
         )
-        conversation.system, conversation.changes = prompt_history.system, prompt_history.changes
+        conversation.changes = prompt_history.changes
         conversation.served_by = prompt_history.served_by
         conversation.entries = match.earlier.entries if match.earlier else ()
     else:
@@ -134,8 +141,8 @@ def _closest(
 
 def _prompt_history(turn: Turn, stores: Stores) -> PromptHistory:
     identity = prompt_identity(turn.prompt)
-    found = find_habits(stores.prompt_history, identity, lambda: turn.lines)
-    return found or PromptHistory(f"{identity:016x}", habits_anchors(identity, turn.lines))
+    found = find_prompt_history(stores.prompt_history, identity, turn.system)
+    return found or PromptHistory(f"{identity:016x}", prompt_anchors(identity, turn.system))
 
 
 def _drafted(

@@ -23,13 +23,13 @@ from warmline_assembler.conversations.records import (
     ids_of,
     unpack,
 )
-from warmline_assembler.layout.lines import Line
+from warmline_assembler.moving.units import SystemText
 
 T = TypeVar("T")
 
 _ANCHORED_BLOCKS = 4
 _PROBED_BLOCKS = 48  # A turn with many tool calls pushes the previous turn's last blocks this far back.
-_ANCHORED_LINES = 6
+_ANCHORED_PIECES = 6
 _CANDIDATES = 4
 _CONVINCING_OVERLAP = 8
 
@@ -94,26 +94,25 @@ def prompt_identity(prompt: Prompt) -> int:
     return id_of(sorted(ids_of(prompt.tool_blocks)), opening)
 
 
-def habits_anchors(identity: int, lines: Sequence[Line]) -> tuple[int, ...]:
-    return (
-        identity,
-        *(line.id for line in nlargest(_ANCHORED_LINES, lines, key=lambda line: len(line.text))),
-    )
+def prompt_anchors(identity: int, system: SystemText) -> tuple[int, ...]:
+    """Its two ends too, since the longest pieces may all be lore."""
+    longest = nlargest(_ANCHORED_PIECES, system.pieces, key=lambda piece: piece.end - piece.start)
+    return (identity, *{piece.id for piece in (*longest, *system.pieces[:1], *system.pieces[-1:])})
 
 
-def find_habits(
-    records: TenantRecords[PromptHistory], identity: int, lines: Callable[[], Sequence[Line]]
+def find_prompt_history(
+    records: TenantRecords[PromptHistory], identity: int, system: SystemText
 ) -> PromptHistory | None:
-    """The same system text, or one that has most of its lines in common with this one."""
+    """Of the same system text, of one that is mostly the same, or of one whose lasting part is all here."""
     for key in records.find(identity):
         if prompt_history := records.get(key):
             return prompt_history
-    size = sum(len(line.text) for line in lines())
-    for prompt_history in _candidates(
-        records, [line.id for line in lines()], lambda each: each.uses.updated_at
-    ):
-        known = set(unpack(prompt_history.system.kept_lines))
-        if 2 * sum(len(line.text) for line in lines() if line.id in known) >= size:
+    sizes = {piece.id: piece.end - piece.start for piece in system.pieces}
+    for prompt_history in _candidates(records, sizes, lambda each: each.uses.updated_at):
+        kept = set(unpack(prompt_history.system.kept))
+        if 2 * sum(sizes.get(piece, 0) for piece in kept) >= sum(sizes.values()):
+            return prompt_history
+        if prompt_history.system.places and kept <= sizes.keys():
             return prompt_history
     return None
 

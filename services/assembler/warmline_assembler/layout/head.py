@@ -1,9 +1,13 @@
 """Edits to what stands ahead of the history: BP1's tools and system text, BP2 and BP3."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 
 from warmline.jsonio import Json, dumps
 from warmline.prompt.blocks import MARKER_FIELDS, Prompt, parts_of, text_part, without_marker
+
+# Anthropic strips this block only while it is first and alone.
+_ATTRIBUTION = "x-anthropic-billing-header:"
 
 
 def with_sorted_tools(prompt: Prompt) -> Prompt:
@@ -18,13 +22,19 @@ def with_sorted_tools(prompt: Prompt) -> Prompt:
     return ordered.with_(tools=[without_marker(tool) | _marker_on(former) for tool, former in pairs])
 
 
-def with_texts(system: Sequence[Json], texts: Mapping[tuple[int, int], str]) -> list[Json]:
+def texts_of(system: Sequence[Json]) -> list[str]:
+    """The text of each part, or "" where it must not be touched."""
+    texts = (part.get("text") for message in system for part in parts_of(message))
+    return [text if isinstance(text, str) and not text.startswith(_ATTRIBUTION) else "" for text in texts]
+
+
+def with_texts(system: Sequence[Json], texts: Mapping[int, str]) -> list[Json]:
     """Replace the text of some parts. An emptied part goes, and its marker falls to the one before."""
-    edited = []
-    for index, message in enumerate(system):
+    edited, indexes = [], count()
+    for message in system:
         parts: list[Json] = []
-        for position, part in enumerate(parts_of(message)):
-            text = texts.get((index, position))
+        for part in parts_of(message):
+            text = texts.get(next(indexes))
             if text != "":
                 parts.append(part if text is None else part | {"text": text})
             elif parts:

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
-from msgspec.structs import replace
 
 from warmline.dialects import thinking
-from warmline.prompt.blocks import Prompt
-from warmline.prompt.notes import Note, fenced, note_position
+from warmline.prompt.blocks import Prompt, fingerprint
+from warmline.prompt.notes import Note, fenced, labelled, normalised, note_position
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP
 from warmline.v1.common_pb2 import (
     DIALECT_CHAT,
@@ -18,14 +17,16 @@ from warmline.v1.common_pb2 import (
     EDIT_MOVED_SYSTEM_LINES,
     EDIT_PLACED_VOLATILE,
     EDIT_REPLAYED_INJECTIONS,
+    EDIT_RESPELT_SYSTEM,
     EDIT_SORTED_TOOLS,
     AppliedSummary,
     Edit,
 )
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import SystemMemory, id_of, id_of_all, ids_of
-from warmline_assembler.layout import head, volatility
-from warmline_assembler.layout.lines import split
+from warmline_assembler.layout import head
+from warmline_assembler.moving.rearrange import move_changing
+from warmline_assembler.moving.volatility import Moment
 from warmline_assembler.turn import Turn
 
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
@@ -43,6 +44,7 @@ class Layout:
     prompt: Prompt  # Without this turn's notes.
     notes: list[Note] = field(default_factory=list)
     edits: list[Edit.ValueType] = field(default_factory=list)
+    persona: bytes = b""  # A fingerprint of the system text that stays.
     daily: str = ""
     summary: AppliedSummary = field(default_factory=AppliedSummary)
     left_out: frozenset[int] = frozenset()  # Of the client's messages.
@@ -62,8 +64,9 @@ def lay_out(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Layou
 
     if turn.may_rearrange and not conversation.as_sent:
         _sort_tools(layout, turn, memory)
-        if not turn.classic:
-            _move_changing_lines(layout, turn, past, memory, is_warm)
+        if not (turn.classic or _notes_would_pile_up(turn, past)):
+            _move_changing_text(layout, turn, past, memory, is_warm)
+    layout.persona = fingerprint(layout.prompt.system_blocks)
     _place_volatile(layout, turn)
     _choose_summary(layout, turn, memory)
     if not conversation.as_sent:
@@ -96,35 +99,19 @@ def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
             layout.edits.append(EDIT_SORTED_TOOLS)
 
 
-def _move_changing_lines(layout: Layout, turn: Turn, past: Past, memory: Memory, is_warm: bool) -> None:
-    conversation, prompt_history, before = (
-        memory.conversation,
-        memory.prompt_history,
-        memory.conversation.system,
-    )
-    if past.earlier is None:
-        before = replace(before, suspect_places=(), kept_changed_on=0, moved_changed_on=0)
-    elif not (is_warm or turn.signatures) and volatility.has_gone_still(before, conversation.turns):
-        before = prompt_history.system = SystemMemory()
-    whole = past.history.system_id
-    conversation.system = before
-    if (whole == before.whole and not before.volatile_places) or _notes_would_pile_up(turn, past):
-        return
-    if len(turn.lines) > volatility.MOST_LINES:
-        return
-    known = prompt_history.system.volatile_places
-    moved, after = volatility.sift(
-        turn.lines, before, conversation.turns, may_learn=past.is_next_turn, known=known
-    )
-    conversation.system = replace(after, whole=whole)
-    if after.volatile_places or not known:
-        prompt_history.system = conversation.system
-    if after.volatile_places:
-        staying, text = split(turn.lines, moved)
-        layout.prompt = layout.prompt.with_(system=head.with_texts(turn.prompt.system, staying))
-        layout.edits.append(EDIT_MOVED_SYSTEM_LINES)
-        if text:
-            layout.notes.append(_note_from_system(turn, text))
+def _move_changing_text(layout: Layout, turn: Turn, past: Past, memory: Memory, is_warm: bool) -> None:
+    conversation, shared = memory.conversation, memory.prompt_history
+    moment = Moment(conversation.turns, past.is_next_turn, is_cold=not (is_warm or turn.signatures))
+    before = SystemMemory() if past.is_opening else conversation.system
+    result = move_changing(turn.system, before, shared.system, moment)
+    conversation.system, shared.system = result.memory, result.shared
+    if result.texts:
+        layout.prompt = layout.prompt.with_(system=head.with_texts(turn.prompt.system, result.texts))
+        layout.edits.append(
+            EDIT_MOVED_SYSTEM_LINES if result.moved or result.memory.marks else EDIT_RESPELT_SYSTEM
+        )
+    if result.moved:
+        layout.notes.append(_note_from_system(turn, result.text))
 
 
 def _notes_would_pile_up(turn: Turn, past: Past) -> bool:
@@ -141,14 +128,15 @@ def _place_volatile(layout: Layout, turn: Turn) -> None:
         return
     layout.edits.append(EDIT_PLACED_VOLATILE)
     if turn.rules.system_notes and not turn.classic:
-        notes = [_note_from_system(turn, fenced(turn.tagged)), Note(fenced(turn.typed))]
+        notes = [_note_from_system(turn, *turn.tagged), Note(fenced(turn.typed))]
     else:
-        notes = [Note(fenced(turn.tagged + turn.typed), leading=turn.classic)]
+        notes = [Note(labelled(*turn.tagged, *map(normalised, turn.typed)), leading=turn.classic)]
     layout.notes += [note for note in notes if note.text]
 
 
-def _note_from_system(turn: Turn, text: str) -> Note:
-    return Note(text, as_system=turn.rules.system_notes, scoped=turn.rules.scoped_notes)
+def _note_from_system(turn: Turn, *texts: str) -> Note:
+    """Labelled as a system message too: the newest word from the operator must not be a recalled page's."""
+    return Note(labelled(*texts), as_system=turn.rules.system_notes, scoped=turn.rules.scoped_notes)
 
 
 def _choose_summary(layout: Layout, turn: Turn, memory: Memory) -> None:

@@ -27,6 +27,7 @@ _EDITS: dict[int, str] = {
     common.EDIT_SORTED_TOOLS: "sorted tools",
     common.EDIT_PLACED_VOLATILE: "placed volatile text",
     common.EDIT_MOVED_SYSTEM_LINES: "moved changing system lines",
+    common.EDIT_RESPELT_SYSTEM: "kept the system text's first spelling",
     common.EDIT_ADDED_DAILY: "added the daily text",
     common.EDIT_APPLIED_SUMMARY: "applied a summary",
     common.EDIT_REPLAYED_INJECTIONS: "replayed injected text",

@@ -6,7 +6,9 @@ import pytest
 
 from tests.assembler.harness import MARK, request, text, user
 from tests.support import prose
+from warmline.prompt.notes import labelled
 from warmline.v1 import common_pb2 as pb
+from warmline_assembler.moving.cutting import PLACE_LINE
 
 TOP, BOTTOM = prose(1500, "top"), prose(1500, "bottom")
 FACTS = [f"- {prose(12, n)}" for n in range(60)]
@@ -50,21 +52,20 @@ async def test_changing_lines_move_behind_the_history_and_hits_resume(bench, hab
     for turn, each in enumerate(sent):
         assert lines_in(habit(turn)) <= lines_in(f"{each.system}\n{each.tail}")
         assert lines_in(f"{TOP}\n{BOTTOM}") <= lines_in(each.system)
-        assert "reference" not in each.tail
     assert min(each.read_share for each in sent[5:]) > 0.85
 
 
 async def test_a_section_moves_with_its_tags(bench):
     sent = await bench.chat(4, lambda turn, history: request(HABITS["tagged memories"](turn), history))
 
-    assert sent[-1].tail == f"<memory_context>\n{recalled(3)}\n</memory_context>"
+    assert sent[-1].tail == labelled(f"<memory_context>\n{recalled(3)}\n</memory_context>")
 
 
 async def test_a_clock_leaves_the_rules_around_it_in_place(bench):
     def habit(turn, history):
         return request(f"<rules>\n{TOP}\nTime: 09:{turn:02}\n</rules>\n{BOTTOM}\n{prose(500)}", history)
 
-    assert (await bench.chat(4, habit))[-1].tail == "Time: 09:03"
+    assert (await bench.chat(4, habit))[-1].tail == labelled("<rules>\nTime: 09:03\n</rules>")
 
 
 async def test_a_one_off_edit_stays_in_place(bench):
@@ -85,7 +86,7 @@ async def test_an_edit_next_to_a_clock_stays_in_place(bench):
         return request(f"Time: 09:{turn:02}\nYou are {'Ada' if turn < 5 else 'Grace'}.\n{TOP}", history)
 
     last = (await bench.chat(8, habit))[-1]
-    assert last.system.startswith("You are Grace.") and last.tail == "Time: 09:07"
+    assert last.system.startswith(f"{PLACE_LINE}\nYou are Grace.") and last.tail == labelled("Time: 09:07")
 
 
 async def test_differences_between_conversations_teach_nothing(bench):
@@ -101,18 +102,44 @@ async def test_what_one_conversation_taught_serves_the_next_from_its_first_turn(
     await bench.chat(4, lambda turn, history: request(habit(turn), history))
     first, second = await bench.chat(2, lambda turn, history: request(habit(turn + 30), history), seed=1)
 
-    assert first.tail == "Current time: 09:30" and min(first.read_share, second.read_share) > 0.9
+    assert first.tail == labelled("Current time: 09:30") and min(first.read_share, second.read_share) > 0.9
     stranger = await bench.send(request(habit(40), [user("hi")]), key="sk-bob")
     assert "Current time" in stranger.system
 
 
-async def test_most_of_a_prompt_never_moves_and_is_not_written(bench):
+async def test_most_of_a_prompt_may_move(bench):
     sent = await bench.chat(
         8, lambda turn, history: request(f"Use these.\n{TOP}\n{prose(4000, turn)}", history)
     )
 
-    assert all(prose(4000, turn) in each.system for turn, each in enumerate(sent))
-    assert not any(each.usage.written for each in sent[3:])
+    assert sent[-1].tail == labelled(prose(4000, 7))
+    assert all(each.usage.read > 1500 for each in sent[4:])
+
+
+async def test_a_stranger_who_opens_with_the_same_words_keeps_their_own_data(bench):
+    def habit(turn, history):
+        return request(f"{TOP}\nCredit: {90 - turn} coins", history)
+
+    assert "Credit" in (await bench.chat(5, habit))[-1].tail
+    assert "Credit: 70" in (await bench.chat(1, lambda _, history: habit(20, history)))[0].system
+
+
+async def test_moved_text_is_labelled_as_a_system_message_too(bench):
+    bench.route = pb.Route(system_messages=True)
+    habit = HABITS["tagged memories"]
+    sent = await bench.chat(4, lambda turn, history: request(habit(turn), history, model="claude-opus-5"))
+
+    assert sent[-1].body["messages"][-1]["role"] == "system"
+    assert sent[-1].tail == labelled(f"<memory_context>\n{recalled(3)}\n</memory_context>")
+
+
+async def test_another_spelling_of_the_prompt_hits(bench):
+    spellings = [TOP.replace("\n", " \r\n"), TOP, f"\ufeff{TOP}"]
+    sent = await bench.chat(6, lambda turn, history: request(spellings[turn % 3], history))
+
+    assert {each.system for each in sent} == {spellings[0]}
+    assert min(each.read_share for each in sent[1:]) > 0.85
+    assert pb.EDIT_RESPELT_SYSTEM in sent[1].layout.edits
 
 
 async def test_lines_that_stop_changing_return_once_the_cache_is_cold(bench):
@@ -120,7 +147,7 @@ async def test_lines_that_stop_changing_return_once_the_cache_is_cold(bench):
         return request(f"{TOP}\nTone: {min(turn, 3)} of 10\n{BOTTOM}", history)
 
     *_, warm, cold = await bench.chat(20, habit, after=lambda turn: 30 if turn < 19 else 86_400)
-    assert warm.tail == "Tone: 3 of 10" and "Tone: 3" in cold.system
+    assert warm.tail == labelled("Tone: 3 of 10") and "Tone: 3" in cold.system
 
 
 async def test_a_self_marking_client_is_helped_once_its_clock_defeats_it(bench):

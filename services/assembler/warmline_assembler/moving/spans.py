@@ -1,0 +1,135 @@
+"""Finds the stretches of text that have an inside: tagged elements, code fences, JSON values and tables.
+
+Each kind is found on its own, in one pass, and those that overlap count as one. So text that forges a tag or
+a fence can make a stretch longer, but cannot get out of it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import StrEnum
+
+import msgspec
+
+_TAG = re.compile(r"<(/?)([^\W\d][\w.:-]*+)[^<>]*+>")
+_LINE_END = re.compile(r"[ \t]*+\r?(?:\n|\Z)")
+_NEVER_CLOSED = frozenset({"br", "hr", "img"})
+_FENCE = re.compile(r"^[ \t]*+(`{3,}+|~{3,}+)([^`\n]*+)$", re.MULTILINE)
+_JSON_START = re.compile(r"""\{\s*+["']|\[(?:[ \r]*+\n|\s*+(?:[\[{"]|-?[\d.]++\s*+,))""")
+_NEXT_BRACKET = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\\n]++|\\.)*+"?)*+([\[\]{}])')
+_BLANK_LINE = re.compile(r"\n[ \t\r]*+\n|\Z")
+_ROW = r"[^|\n]*+\|[^\n]*+"
+_TABLE = re.compile(
+    rf"^(?:{_ROW}\n[ \t|:]*+-[ \t:-]*+\|[ \t\r|:-]*+$(?:\n{_ROW})*+|[ \t]*+\|.*+(?:\n[ \t]*+\|.*+)++)",
+    re.MULTILINE,
+)
+
+
+class Kind(StrEnum):
+    PROSE = "prose"
+    HEADING = "heading"
+    LIST = "list"
+    ELEMENT = "element"
+    CODE = "code"
+    JSON = "json"
+    TABLE = "table"
+
+
+class Span(msgspec.Struct, frozen=True, gc=False):
+    start: int
+    end: int
+    kind: Kind
+    name: str = ""  # An element's.
+    opening: str = ""  # Its tags, as written.
+    closing: str = ""
+
+
+def spans_in(text: str) -> list[Span]:
+    """In order, each ahead of those inside it."""
+    found = list(_elements(text))
+    if "{" in text or "[" in text:
+        found += _json_values(text)
+    if "```" in text or "~~~" in text:
+        found += _code_fences(text)
+    if "|" in text:
+        found += (Span(*table.span(), Kind.TABLE) for table in _TABLE.finditer(text))
+    return sorted(found, key=lambda span: (span.start, -span.end))
+
+
+def outermost(spans: list[Span]) -> list[Span]:
+    outer: list[Span] = []
+    for span in spans:
+        if not outer or span.start >= outer[-1].end:
+            outer.append(span)
+        elif span.end > outer[-1].end:
+            outer[-1] = Span(outer[-1].start, span.end, Kind.ELEMENT)
+    return outer
+
+
+def _elements(text: str) -> Iterator[Span]:
+    opened: dict[str, list[re.Match[str]]] = defaultdict(list)
+    pairs: dict[str, list[tuple[re.Match[str], re.Match[str]]]] = defaultdict(list)
+    for tag in _TAG.finditer(text):
+        name, is_quoted = (
+            tag[2],
+            text[tag.start() - 1 : tag.start()] == text[tag.end() : tag.end() + 1] == "`",
+        )
+        if is_quoted or tag[0].endswith("/>"):
+            continue
+        if not tag[1]:
+            opened[name].append(tag)
+        elif opened[name]:
+            pairs[name].append((opened[name].pop(), tag))
+        elif pairs[name]:  # The closing tag before this one was part of the content.
+            pairs[name][-1] = (pairs[name][-1][0], tag)
+    for name, unpaired in opened.items():
+        # A tag in mid-line is only being mentioned, and one in capitals, like <START>, is a divider.
+        first = next((tag for tag in unpaired if _has_own_line(text, tag)), None)
+        if first and pairs[name] and pairs[name][-1][1].start() > first.start():
+            pairs[name].append((first, pairs[name][-1][1]))
+        elif first and not name.isupper() and name not in _NEVER_CLOSED:
+            yield Span(first.start(), len(text), Kind.ELEMENT, name, first[0])
+        for opening, closing in pairs[name]:
+            yield Span(opening.start(), closing.end(), Kind.ELEMENT, name, opening[0], closing[0])
+
+
+def _has_own_line(text: str, tag: re.Match[str]) -> bool:
+    return text[tag.start() - 1 : tag.start()] in "\n\ufeff" and bool(_LINE_END.match(text, tag.end()))
+
+
+def _code_fences(text: str) -> Iterator[Span]:
+    opening = None
+    for fence in _FENCE.finditer(text):
+        if opening is None:
+            opening = fence
+        elif fence[1].startswith(opening[1]) and not fence[2].strip():
+            yield Span(opening.start(1), fence.end(1), Kind.CODE)
+            opening = None
+    if opening:
+        yield _cut_short(text, opening.start(1), Kind.CODE)
+
+
+def _json_values(text: str) -> Iterator[Span]:
+    """By their brackets alone, so that JSON with comments, or a printed dictionary, holds together too."""
+    position, all_closed = 0, True
+    while found := _JSON_START.search(text, position):
+        # Only one search may run to the end of the text in vain, or the time would be quadratic.
+        start = found.start()
+        end = _end_of_value(text, start) if all_closed else None
+        span = Span(start, end, Kind.JSON) if end else _cut_short(text, start, Kind.JSON)
+        position, all_closed = max(span.end, found.end()), end is not None
+        yield span
+
+
+def _end_of_value(text: str, position: int) -> int | None:
+    depth = 0
+    while bracket := _NEXT_BRACKET.match(text, position):
+        position, depth = bracket.end(), depth + (1 if bracket[1] in "[{" else -1)
+        if not depth:
+            return position
+    return None
+
+
+def _cut_short(text: str, start: int, kind: Kind) -> Span:
+    """Data that is never closed ends with its paragraph."""
+    return Span(start, next(_BLANK_LINE.finditer(text, start)).start(), kind)

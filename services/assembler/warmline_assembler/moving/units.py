@@ -1,0 +1,196 @@
+"""Reads system text as units, which move whole or not at all, made of pieces, which are compared.
+
+This is not CommonMark, on purpose: there a rule on the line under a list or a table is part of it, and an
+element ends at its first blank line.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from itertools import accumulate
+
+import msgspec
+from propcache.api import cached_property
+from xxhash import xxh3_64_intdigest
+
+from warmline_assembler.moving.spans import Kind, Span, outermost, spans_in
+
+_BETWEEN_BLOCKS = "\n\n"
+_MOST_LINES = 50_000  # More than a model reads, and enough to hold up other requests.
+_LINE = re.compile(r"[^\s\ufeff].*")
+_DIVIDER = re.compile(r"(?:[-=*_~#─━] ?){3,}+\s*+")
+_ITEM = re.compile(
+    r"(?P<bullet>[-*+>]\s|[•·])|\(?(?:\d{1,3}|[a-z])[.)]\s|[（(]?[\d一二三四五六七八九十]{1,3}[、）]"
+)
+_HEADING = re.compile(
+    r"#{1,6} .+|\*\*[^*]+\*\*:?|[\[【][^\d:：.。]+[\]】]|[=-]{2}.+[=-]{2}|[^.!?。！？]+[:：]"
+)
+_LONGEST_HEADING = 120
+# Quotations and brackets are matched so that a stop inside them is passed over.
+_STOP = re.compile(
+    r"""\.(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|vs)\.)(?<!\b(?:Mrs|e\.g|i\.e)\.)(?=\s++\D)|!(?=\s)|\?(?=\s)"""
+    r"""|。|！|？|"[^"]*+"|`[^`]*+`|“[^“”]*+”|「[^「」]*+」|\([^()]*+\)|（[^（）]*+）|\[[^\[\]]*+\]"""
+)
+_STOPS = ".!?。！？"
+
+
+class Role(Enum):
+    FRAME = auto()  # An element's own tag.
+    FIXED = auto()
+    LOOSE = auto()  # It may leave its unit, if it is a clock.
+
+
+class Piece(msgspec.Struct, frozen=True, gc=False):
+    """A sentence, or a line of data, without the white space around it."""
+
+    id: int
+    start: int
+    end: int
+    role: Role
+
+
+class Unit(msgspec.Struct, gc=False):
+    kind: Kind
+    first: int  # An index into the pieces.
+    stop: int
+    name: str = ""  # An element's.
+
+    @property
+    def indexes(self) -> range:
+        return range(self.first, self.stop)
+
+
+class SystemText:
+    """The text of a request's system blocks, which is read only when something asks for its units."""
+
+    def __init__(self, blocks: Sequence[str]) -> None:
+        self.blocks = blocks
+
+    @cached_property
+    def text(self) -> str:
+        """All in one, since an element may open in one block and close in another."""
+        return _BETWEEN_BLOCKS.join(self.blocks)
+
+    @cached_property
+    def block_starts(self) -> list[int]:
+        return list(accumulate((len(block) + len(_BETWEEN_BLOCKS) for block in self.blocks[:-1]), initial=0))
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        return spans_in(self.text)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self._read.pieces
+
+    @property
+    def units(self) -> list[Unit]:
+        return self._read.units
+
+    def words(self, piece: Piece) -> str:
+        return self.text[piece.start : piece.end]
+
+    @cached_property
+    def _read(self) -> "_Reader":
+        is_readable = self.text.count("\n") <= _MOST_LINES
+        return _Reader(self.text, outermost(self.spans)) if is_readable else _Reader("", [])
+
+
+class _Reader:
+    def __init__(self, text: str, spans: list[Span]) -> None:
+        self.pieces: list[Piece] = []
+        self.units: list[Unit] = []
+        self._text = text
+        self._indent = 0  # Of the last line that was not nested under another.
+        self._is_tight = False  # The list so far has lines with no blank one between them.
+        for start, end, inside in _lines(text, spans):
+            if inside or not _DIVIDER.fullmatch(text, start, end):
+                self._read_line(start, end, inside)
+
+    def _read_line(self, start: int, end: int, spans: list[Span]) -> None:
+        text, last = self._text, self.units[-1] if self.units else None
+        above = text[self.pieces[-1].end if self.pieces else 0 : start]
+        indent, follows_blank = len(above) - above.rfind("\n") - 1, above.count("\n") > 1
+        in_list = last is not None and last.kind is Kind.LIST and not above.strip()
+        item, first = _ITEM.match(text, start, end), len(self.pieces)
+        is_nested = last is not None and indent > self._indent + 1 and (in_list or last.kind is Kind.HEADING)
+        if not is_nested:
+            self._indent = indent
+        if item or (is_nested and (in_list or not spans)):
+            self._add_lines(start, end)
+            starts_anew = follows_blank and self._is_tight and item and item["bullet"] and not is_nested
+            if last and in_list and not starts_anew:
+                last.stop, self._is_tight = len(self.pieces), not follows_blank
+                return
+            self._is_tight = False
+            self.units.append(Unit(Kind.LIST, first, len(self.pieces)))
+        elif not spans and end - start <= _LONGEST_HEADING and _HEADING.fullmatch(text[start:end].rstrip()):
+            self._add(start, end, Role.LOOSE)
+            self.units.append(Unit(Kind.HEADING, first, first + 1))
+        else:
+            self._read_prose(start, end, spans)
+
+    def _read_prose(self, start: int, end: int, spans: list[Span]) -> None:
+        """A span in mid-sentence is one unit with the words on either side of it."""
+        first = len(self.units)
+        for span in spans:
+            self._read_sentences(start, span.start, after_span=len(self.units) > first)
+            ending = self._text[self.pieces[-1].end - 1] if len(self.units) > first else "."
+            unit = self._read_span(span)
+            if ending not in _STOPS + ">":
+                lead = self.units.pop()
+                is_phrase = unit.kind is Kind.ELEMENT and len(unit.indexes) <= 3
+                unit.first = lead.first
+                unit.kind = lead.kind if is_phrase or lead.kind is Kind.ELEMENT else unit.kind
+            self.units.append(unit)
+            start = span.end
+        self._read_sentences(start, end, after_span=bool(spans))
+
+    def _read_sentences(self, start: int, end: int, *, after_span: bool) -> None:
+        first = len(self.pieces)
+        self._add_sentences(start, end)
+        if after_span and first < len(self.pieces):
+            letter = self._text[self.pieces[first].start]
+            if letter.islower() or letter in ",:;)，：；" + _STOPS:
+                self.units[-1].stop = first = first + 1
+        self.units += [Unit(Kind.PROSE, index, index + 1) for index in range(first, len(self.pieces))]
+
+    def _read_span(self, span: Span) -> Unit:
+        first, start, end = len(self.pieces), span.start + len(span.opening), span.end - len(span.closing)
+        self._add(span.start, start, Role.FRAME)
+        self._add_lines(start, end, is_data=span.kind is not Kind.ELEMENT)
+        self._add(end, span.end, Role.FRAME)
+        return Unit(span.kind, first, len(self.pieces), span.name)
+
+    def _add_lines(self, start: int, end: int, *, is_data: bool = False) -> None:
+        for line in _LINE.finditer(self._text, start, end):
+            if is_data or ((item := _ITEM.match(line[0])) and not item["bullet"]):
+                self._add(*line.span(), Role.FIXED)
+            else:
+                self._add_sentences(*line.span())
+
+    def _add_sentences(self, start: int, end: int) -> None:
+        for stop in _STOP.finditer(self._text, start, end):
+            if len(stop[0]) == 1 or stop[0][-2] in _STOPS:
+                self._add(start, stop.end(), Role.LOOSE)
+                start = stop.end()
+        self._add(start, end, Role.LOOSE)
+
+    def _add(self, start: int, end: int, role: Role) -> None:
+        padded = self._text[start:end].rstrip()
+        if words := padded.lstrip():
+            end = start + len(padded)
+            self.pieces.append(Piece(xxh3_64_intdigest(words.encode()), end - len(words), end, role))
+
+
+def _lines(text: str, spans: list[Span]) -> Iterator[tuple[int, int, list[Span]]]:
+    """Each line that is not blank, with the spans that start in it. It runs on to the end of those."""
+    starts, position, taken = [span.start for span in spans], 0, 0
+    while line := _LINE.search(text, position):
+        first, position = taken, line.end()
+        while (reached := bisect_left(starts, position, taken)) > taken:
+            taken = reached
+            if spans[taken - 1].end > position:
+                position = text.find("\n", spans[taken - 1].end) % (len(text) + 1)
+        yield line.start(), position, spans[first:taken]
