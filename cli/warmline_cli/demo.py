@@ -1,8 +1,6 @@
 """`warmline demo`: a long chat through the real gateway, over sockets, to the simulated provider."""
 
-import asyncio
 import logging
-import signal
 import sys
 import tempfile
 import time
@@ -23,6 +21,7 @@ from warmline_cli.replay.made_up import DAY, HOUR, Dice, Request, body, clock_li
 from warmline_cli.replay.meter import Meter
 from warmline_cli.replay.player import open_player
 from warmline_cli.serving.servers import serving
+from warmline_cli.serving.signals import stop_event
 from warmline_cli.simulator import SimulatedProvider
 from warmline_summarizer.daily.file import FILE_NAME
 
@@ -48,7 +47,9 @@ async def run(*, keep_serving: bool, http_port: int) -> None:
             async with open_runtime(settings) as runtime, serving(runtime) as gateway:
                 await _converse(runtime, gateway.url)
                 if keep_serving:
-                    await _until_stopped(f"\nOpen {gateway.url}/cache-stats. Ctrl+C stops the demo.")
+                    stopping = stop_event(second_kills=False)  # The folder must still be removed.
+                    click.echo(f"\nOpen {gateway.url}/cache-stats. Ctrl+C stops the demo.")
+                    await stopping.wait()
                 else:
                     click.echo(
                         "`warmline demo --serve` shows the stats page; `warmline serve` is the real thing."
@@ -113,11 +114,3 @@ def _past_traffic(dice: Dice, start: float) -> Iterator[Request]:
         morning = start + day * DAY + dice.uniform(6, 18) * HOUR
         yield from dice.chat(dice.sittings(morning, 10, stay=30), windowed, reply_tokens=700)
         yield from dice.chat([morning + HOUR], plainly("Answer briefly.", model="claude-haiku-4-5"))
-
-
-async def _until_stopped(message: str) -> None:
-    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
-    click.echo(message)
-    await stopping.wait()

@@ -84,13 +84,21 @@ def run_with_runtime(flags: dict[str, Any], work: Callable[["Runtime"], Awaitabl
     import asyncio
 
     from warmline.runtime import open_runtime
+    from warmline.storage.database import MASTER_KEY_FILE
 
     settings = settings_from(**flags)
-    if settings.database_url is None and not any(settings.data_dir.glob("*.db")):
+    if settings.database_url is None and not any(
+        (settings.data_dir / name).exists() for name in ("warmline.db", MASTER_KEY_FILE)
+    ):
         click.echo(f"Starting an empty database in {settings.data_dir}; --data-dir names another.", err=True)
 
     async def run() -> T:
         async with open_runtime(settings) as runtime:
-            return await work(runtime)
+            runtime.database.damage = None
+            try:
+                return await work(runtime)
+            finally:
+                if damage := runtime.database.damage:  # Services go on without, so the result is partial.
+                    raise damage
 
     return asyncio.run(run())

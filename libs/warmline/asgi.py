@@ -35,8 +35,9 @@ async def respond(send: Send, status: int, headers: Mapping[str, str], body: byt
 class Probes:
     """`/healthz`, `/readyz` and `/metrics`."""
 
-    def __init__(self) -> None:
-        self.ready = True
+    def __init__(self, condition: Callable[[], Awaitable[tuple[int, str]]] | None = None) -> None:
+        """`condition` gives the status and the text of `/readyz`, until the process begins to stop."""
+        self.ready, self._condition = True, condition
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         match scope["path"].rstrip("/"):
@@ -44,6 +45,9 @@ class Probes:
                 await respond(send, 200, {"content-type": CONTENT_TYPE_LATEST}, generate_latest())
             case "/readyz" if not self.ready:
                 await respond(send, 503, _TEXT, b"stopping\n")
+            case "/readyz" if self._condition:
+                status, text = await self._condition()
+                await respond(send, status, _TEXT, f"{text}\n".encode())
             case "/healthz" | "/readyz":
                 await respond(send, 200, _TEXT, b"ok\n")
             case _:

@@ -82,6 +82,17 @@ class Gate:
         )
         return (*acting, ("x-warmline-operator", "1")) if caller.is_operator else acting
 
+    async def can_admit(self) -> bool:
+        """False if every call needs a gateway key, and none can be checked."""
+        if not self._settings.needs_keys or self._settings.allow_provider_keys or self._checked:
+            return True
+        one = credentials.select().order_by(credentials.c.digest).limit(1)
+        try:
+            await self._database.run_briefly(lambda connection: connection.execute(one).all())
+        except DatabaseDown:
+            return False
+        return True
+
     async def create_key(self, tenant: str) -> str:
         key = GATEWAY_KEY_PREFIX + secrets.token_hex(24)
         row = {"digest": self._digest(key), "tenant": tenant, "key_id": key[:11], "created_at": time.time()}

@@ -8,15 +8,37 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+LEAP_SECONDS = 86_400
+
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
 class Clock:
+    """The system's, guarded against leaps of more than a day. `ClockWatch` tells it what to believe."""
+
+    _origin: float | None = None  # The believed time, less the monotonic one.
+
     def now(self) -> float:
-        """Unix seconds."""
+        """Unix seconds. It ignores a leap back, or what is stored meanwhile would soon look old."""
+        shown, reckoned = self.shown(), self.reckoned()
+        return reckoned if shown < reckoned - LEAP_SECONDS else shown
+
+    def believed(self) -> float:
+        """`now`, for deciding what has expired. It ignores a leap ahead as well."""
+        now, reckoned = self.now(), self.reckoned()
+        return reckoned if now > reckoned + LEAP_SECONDS else now
+
+    def shown(self) -> float:
         return time.time()
+
+    def reckoned(self) -> float:
+        """What was last believed, and the time that this process has run since."""
+        return self.shown() if self._origin is None else self._origin + time.monotonic()
+
+    def believe(self, now: float) -> None:
+        self._origin = now - time.monotonic()
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(when - self.now(), callback)
@@ -40,7 +62,7 @@ class VirtualClock(Clock):
         self._timers: list[_VirtualTimer] = []
         self._order = itertools.count()
 
-    def now(self) -> float:
+    def shown(self) -> float:
         return self._now
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:

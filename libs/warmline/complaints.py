@@ -1,16 +1,24 @@
 """Keeps a lasting fault from filling the log."""
 
+import logging
+
 from cachetools import TTLCache
 
 _QUIET_SECONDS = 600
 
 
-class Complaints:
-    def __init__(self) -> None:
-        self._made: TTLCache[str, bool] = TTLCache(256, _QUIET_SECONDS)
+class Complaints(logging.Filter):
+    """Lets a warning through the first time, and again every ten minutes while it is repeated."""
 
-    def is_due(self, fault: str) -> bool:
-        """True for a fault's first time, and again every ten minutes while it lasts."""
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: TTLCache[object, bool] = TTLCache(256, _QUIET_SECONDS)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        kind = record.exc_info and record.exc_info[0]
+        return record.levelno < logging.WARNING or self.is_due((record.getMessage(), kind))
+
+    def is_due(self, fault: object) -> bool:
         if is_due := fault not in self._made:
             self._made[fault] = True
         return is_due

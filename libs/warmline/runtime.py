@@ -15,11 +15,12 @@ from warmline.complaints import Complaints
 from warmline.errors import WarmlineError
 from warmline.models.prices import PriceList
 from warmline.settings import Settings
+from warmline.storage.clock_watch import ClockWatch
 from warmline.storage.database import Database
 from warmline.storage.erasures import Erasures
 from warmline.storage.leases import Leases
 from warmline.storage.schema import migrate
-from warmline.storage.vault import Vault, master_key, unlock
+from warmline.storage.vault import Vault, require_shared_key, unlock
 
 if TYPE_CHECKING:
     import httpx
@@ -29,8 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CLOSING_GRACE_SECONDS = 3.0
-_JUMP_SECONDS = 86_400
-_DOUBT_SECONDS = 6 * 3600
+_WATCH_SECONDS = 300
 
 
 class Runtime:
@@ -48,7 +48,9 @@ class Runtime:
         self.leases = Leases(database, clock, self.spawn)
         self.prices = PriceList(settings.prices)
         self.closing = AsyncExitStack()  # Unwound after background work has ended and been saved.
-        self._transport, self._complaints = transport, Complaints()
+        self._transport = transport
+        log.addFilter(complaints := Complaints())
+        self.closing.callback(log.removeFilter, complaints)
         self._jobs: set[asyncio.Task[None]] = set()
         self._chores: list[asyncio.Task[None]] = []
         self._last_chores: list[Callable[[], Awaitable[object]]] = []
@@ -91,18 +93,11 @@ class Runtime:
         self._last_chores.append(chore)
 
     def sweep_every(self, seconds: float, sweep: Callable[[], Awaitable[object]]) -> None:
-        """`every`, for a chore that deletes by age. It rests for hours after the clock has leapt ahead."""
-        believed, doubted_since = self.clock.now() - self.steady_time(), None
+        """`every`, for a chore that deletes by age. It rests while the clock has leapt ahead."""
 
         async def sweep_unless_in_doubt() -> None:
-            nonlocal believed, doubted_since
-            uptime = self.steady_time()
-            if (offset := self.clock.now() - uptime) > believed + _JUMP_SECONDS:
-                doubted_since = doubted_since or uptime
-                if uptime - doubted_since < _DOUBT_SECONDS:
-                    return
-            believed, doubted_since = offset, None
-            await sweep()
+            if self.clock.now() <= self.clock.believed():
+                await sweep()
 
         self.every(seconds, sweep_unless_in_doubt)
 
@@ -110,6 +105,15 @@ class Runtime:
         """Wait for all spawned jobs, and for those that they spawn."""
         while self._jobs:
             await asyncio.wait(self._jobs)
+
+    async def finish(self, seconds: float) -> None:
+        """Gives background work `seconds` to end, since a summary or a ping under way is paid for."""
+        deadline = time.monotonic() + seconds
+        while self._jobs and (left := deadline - time.monotonic()) > 0:
+            _, slow = await asyncio.wait(self._jobs, timeout=min(left, _CLOSING_GRACE_SECONDS))
+            if slow:
+                log.warning("Waiting for background work, such as a summary. A second signal gives it up")
+                await self.database.give_up_if_silent()
 
     async def advance_to(self, when: float) -> None:
         """Move a virtual clock forward, letting each timer's work finish before the next fires."""
@@ -133,11 +137,9 @@ class Runtime:
         try:
             await work
         except WarmlineError as error:
-            if self._complaints.is_due(str(error)):
-                log.warning("Background work failed: %s", error)
-        except Exception as error:
-            if self._complaints.is_due(type(error).__name__):
-                log.exception("Background work failed")
+            log.warning("Background work failed: %s", error)
+        except Exception:
+            log.exception("Background work failed")
 
 
 @asynccontextmanager
@@ -149,15 +151,19 @@ async def open_runtime(
     split: bool = False,
 ) -> AsyncIterator[Runtime]:
     """`split` says that other services run in other processes, so no master key may be made up here."""
-    master = master_key(settings, may_generate=not split and settings.database_url is None)
+    if split or settings.database_url is not None:
+        require_shared_key(settings)
     database = Database(settings)
     try:
         await database.run(migrate)
-        runtime = Runtime(settings, clock or Clock(), database, await unlock(database, master), transport)
+        runtime = Runtime(settings, clock or Clock(), database, await unlock(database, settings), transport)
         await runtime.erasures.listen()
         runtime.every(1, runtime.erasures.listen)
         runtime.sweep_every(600, runtime.leases.sweep)
         try:
+            if not isinstance(clock, VirtualClock):
+                await (watch := ClockWatch(database, runtime.clock)).start()
+                runtime.every(_WATCH_SECONDS, watch.check)
             yield runtime
         finally:
             await runtime.close()

@@ -25,8 +25,8 @@ metadata.remove(TABLE)
 class WrongClock(Clock):
     offset = 0
 
-    def now(self):
-        return super().now() + self.offset
+    def shown(self):
+        return super().shown() + self.offset
 
 
 def evicted(table):

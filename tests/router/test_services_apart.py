@@ -62,7 +62,7 @@ async def test_spooled_usage_is_encrypted_and_arrives_once_through_any_router(st
     spooled.with_stem("damaged").write_bytes(batch[:5])
     await start("stats")
     second = await start("router")
-    await eventually(lambda: not list(tmp_path.glob("usage-spool/*")))
+    await eventually(lambda: [path.name for path in tmp_path.glob("usage-spool/*")] == ["damaged.unreadable"])
     assert await eventually(lambda: requests_counted(second)) == 1
 
 

@@ -99,16 +99,15 @@ def rotate_master(finish: bool, **flags: Any) -> None:
 
     async def work(runtime: "Runtime") -> str:
         from warmline.storage import vault
+        from warmline.storage.database import MASTER_KEY_FILE
 
         settings, database = runtime.settings, runtime.database
         if finish:
-            retired = await vault.retire_other_masters(
-                database, vault.master_key(settings, may_generate=False)
-            )
+            retired = await vault.retire_other_masters(database, vault.master_key(settings))
             return f"Older master keys retired: {retired}."
         if settings.master_key is None:
             await vault.rotate_master_file(database, runtime.vault, settings.data_dir)
-            return f"Replaced {settings.data_dir / vault.MASTER_KEY_FILE}."
+            return f"Replaced {settings.data_dir / MASTER_KEY_FILE}."
         if len(master := read_secret("New master key")) < _SHORTEST_MASTER_KEY:
             raise click.UsageError(f"a master key has at least {_SHORTEST_MASTER_KEY} characters")
         await vault.accept_master(database, runtime.vault, master)

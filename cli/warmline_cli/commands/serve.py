@@ -22,6 +22,9 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
         help="Append whole HTTP requests to a trace, for `warmline replay`.",
     )
     def command(**flags: Any) -> None:
+        from warmline_cli.serving.signals import ignore_hang_ups
+
+        ignore_hang_ups()
         settings = settings_from(**flags)
 
         from warmline_cli.serving.process import run

@@ -17,6 +17,7 @@ async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
     yield _settings(settings)
     for finding in _missing_extras(settings):
         yield finding
+    await runtime.database.check_every_page()
     place = "PostgreSQL" if runtime.database.is_postgres else runtime.database.engine.url.database
     yield Finding("ok", "database", f"{place}; the schema is current and the master key fits")
     if not settings.needs_keys:

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import multiprocessing
-import signal
 import sys
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from warmline.settings import Settings
 from warmline.storage.database import Database
 from warmline.storage.schema import migrate
 from warmline_cli.serving.servers import ALL_IN_ONE, Running, serving
+from warmline_cli.serving.signals import stop_event
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +57,8 @@ def _migrate_apart(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings, role: str) -> None:
-    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def stop(number: int, _frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
-        loop.call_soon_threadsafe(stopping.set)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+    # A worker may hear of one stop twice: from systemd, and from its parent.
+    stopping = stop_event(second_kills=settings.workers == 1)
     async with open_runtime(settings, split=role != ALL_IN_ONE) as runtime, serving(runtime, role) as running:
         gc.freeze()  # What is loaded by now stays, so collections need not walk it.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import grpc
@@ -15,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from warmline.asgi import App, Probes
-from warmline.errors import Misconfigured
+from warmline.errors import Misconfigured, Unavailable
 from warmline.rpc.services import MESSAGE_LIMITS, add_service
 from warmline.runtime import Runtime
 from warmline.settings import Settings
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 ALL_IN_ONE = "serve"
 
+_REPORT_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 120  # Longer than clients and balancers keep theirs, so that they close first.
 _INTERNAL_OPTIONS = [
     ("grpc.max_connection_age_ms", 5000),  # Routers then look the name up again, and find new replicas.
@@ -45,8 +48,10 @@ class Running:
 
 @asynccontextmanager
 async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Running]:
-    """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open calls finish."""
-    settings, probes, front = runtime.settings, Probes(), SERVICES.get(role, ROUTER)
+    """`role` is one service's name, or `ALL_IN_ONE`. Leaving the block lets open work finish."""
+    settings, front = runtime.settings, SERVICES.get(role, ROUTER)
+    probes = Probes(partial(_condition, runtime, checks_keys=front is ROUTER))
+    runtime.every(_REPORT_SECONDS, partial(_report_damage, runtime), also_at_close=True)
     app, services = (_build_traced if settings.cluster.traces_endpoint else _build)(runtime, role, probes)
     listener = _listen(settings, front.http_port if settings.http_port is None else settings.http_port)
     with listener:
@@ -64,7 +69,22 @@ async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Run
             await health_service.enter_graceful_shutdown()
             await asyncio.sleep(settings.cluster.drain_seconds)
             web.stopping.set()
+            deadline = time.monotonic() + settings.cluster.grace_seconds
             await asyncio.gather(answering, rpc.stop(settings.cluster.grace_seconds))
+            await runtime.finish(deadline - time.monotonic())
+
+
+async def _condition(runtime: Runtime, *, checks_keys: bool) -> tuple[int, str]:
+    """A process is ready as long as it can answer, even if only without its database."""
+    if checks_keys and not await runtime.gate.can_admit():
+        return 503, f"no key can be checked: the database is {runtime.database.trouble or 'not answering'}"
+    return 200, f"degraded: the database is {trouble}" if (trouble := runtime.database.trouble) else "ok"
+
+
+async def _report_damage(runtime: Runtime) -> None:
+    """Requests go on without a word, so the log hears of it from here."""
+    if damage := runtime.database.damage:
+        raise Unavailable(str(damage))
 
 
 def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:

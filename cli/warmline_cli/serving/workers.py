@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from warmline.errors import Misconfigured, WarmlineError
 from warmline.settings import Settings
 from warmline_cli.serving.ports import free_port
+from warmline_cli.serving.signals import STOP_SIGNALS
 from warmline_cli.serving.wiring import ROUTER, SERVICES
 
 Run = Callable[[Settings, str], None]
@@ -26,26 +27,33 @@ def run_workers(run: Run, settings: Settings, role: str) -> None:
         chosen = getattr(settings, name)
         ports[name] = free_port(settings.host, getattr(front, name) if chosen is None else chosen, name)
     shared, forking = settings.model_copy(update=ports), multiprocessing.get_context("fork")
-    lifeline, held_open = os.pipe()
+    (lifeline, held_open), errors = os.pipe(), forking.SimpleQueue()
     workers = [
-        forking.Process(target=_work, args=(run, shared, role, lifeline, held_open))
+        forking.Process(target=_work, args=(run, shared, role, lifeline, held_open, errors.put))
         for _ in range(settings.workers)
     ]
     for worker in workers:
         worker.start()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     try:
         wait([worker.sentinel for worker in workers])
-        raise WarmlineError("a worker stopped, so all were stopped")
+        raise WarmlineError("a worker stopped, so all were stopped" if errors.empty() else errors.get())
     except KeyboardInterrupt:
         return
     finally:
-        os.close(held_open)
-        for worker in workers:
-            worker.join()
+        try:
+            os.close(held_open)
+            for worker in workers:
+                worker.join()
+        finally:
+            for worker in workers:  # Any that is left, after a second signal.
+                worker.kill()
 
 
-def _work(run: Run, settings: Settings, role: str, lifeline: int, held_open: int) -> None:
+def _work(
+    run: Run, settings: Settings, role: str, lifeline: int, held_open: int, report: Callable[[str], None]
+) -> None:
     """A worker stops when the pipe closes, which also happens if its parent is killed."""
 
     def stop_with_parent() -> None:
@@ -57,5 +65,6 @@ def _work(run: Run, settings: Settings, role: str, lifeline: int, held_open: int
     threading.Thread(target=stop_with_parent, daemon=True).start()
     try:
         run(settings, role)
-    except WarmlineError as error:
-        sys.exit(f"Error: {error}")
+    except (WarmlineError, OSError) as error:
+        report(str(error))
+        sys.exit(1)

@@ -5,9 +5,10 @@ import logging
 import socket
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -23,6 +24,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 metadata = sa.MetaData()
 
+MASTER_KEY_FILE = "master.key"
+
 _THREADS = 4
 _MOST_WAITING = 2000
 _PATIENCE_SECONDS = 1.0
@@ -30,6 +33,11 @@ _LONGER_PATIENCE_SECONDS = 4.0
 _PROBE_SECONDS = 0.25
 _SQLITE_LOCK_SECONDS = 10
 _NOT_OUR_FAULT = (sa.exc.OperationalError, sa.exc.InterfaceError)
+_DAMAGE = {
+    sqlite3.SQLITE_CORRUPT: "it is cut short, or a page is bad",
+    sqlite3.SQLITE_NOTADB: "it is no database",
+}
+_WAY_OUT = "restore it from a backup, or move it and its -wal file aside to start afresh"
 _REFUSED = Counter("warmline_database_refused", "Transactions that were not even tried", ["reason"])
 _POSTGRES_TIMEOUTS = {  # A server that has vanished closes no connection.
     "connect_timeout": 5,
@@ -41,6 +49,10 @@ _POSTGRES_TIMEOUTS = {  # A server that has vanished closes no connection.
 
 class DatabaseDown(Unavailable):
     pass
+
+
+class DatabaseDamaged(DatabaseDown):
+    """Waiting will not mend it, and other tables may still work. So it starts no outage."""
 
 
 class Database:
@@ -57,8 +69,28 @@ class Database:
         self._probe: asyncio.Task[None] | None = None
         self._silent_since = 0.0
         self._connections: WeakSet[Any] = WeakSet()
+        self._file = None if self.is_postgres else _SqliteFile(Path(self.engine.url.database or ""))
+        self.damage: DatabaseDamaged | None = None  # The latest that was met.
         if self.is_postgres:
             sa.event.listen(self.engine, "connect", lambda connection, _: self._connections.add(connection))
+
+    @property
+    def trouble(self) -> str:
+        return "damaged" if self.damage else "not answering" if self._probe else ""
+
+    async def check_every_page(self) -> None:
+        """Raises `DatabaseDamaged`. PostgreSQL has tools of its own for this."""
+        if self._file:
+            found = await self.run(lambda sql: sql.scalar(sa.text("PRAGMA quick_check(1)")))
+            if found != "ok":
+                raise self._file.damaged(found.splitlines()[-1])
+
+    async def give_up_if_silent(self) -> None:
+        """Fails the calls that wait for a server which has stalled."""
+        try:
+            await self.run_briefly(lambda connection: connection.scalar(sa.select(1)))
+        except DatabaseDown:
+            self._hang_up()
 
     async def run(self, work: Callable[[sa.Connection], T]) -> T:
         """Do `work` in one transaction."""
@@ -100,14 +132,20 @@ class Database:
             self._probe.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.engine.dispose()
-        for connection in list(self._connections):  # A thread that waits on one keeps the process alive.
-            _hang_up(connection)
+        self._hang_up()  # A thread that waits on a connection keeps the process alive.
+
+    def _hang_up(self) -> None:
+        for each in list(self._connections):
+            with suppress(OSError, each.Error), socket.socket(fileno=socket.dup(each.fileno())) as line:
+                line.shutdown(socket.SHUT_RDWR)
 
     async def _run_within(self, seconds: float, work: Callable[[sa.Connection], T]) -> T:
         started = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
                 return await self.run(work)
+        except DatabaseDamaged as error:
+            raise DatabaseDown("the database is damaged") from error  # A caller need not know its path.
         except (TimeoutError, DatabaseDown) as error:
             self._start_outage(started, str(error) or "it is not answering")
             raise DatabaseDown("the database is not answering") from error
@@ -132,22 +170,69 @@ class Database:
 
     def _transact(self, work: Callable[[sa.Connection], T]) -> T:
         try:
-            with self.engine.begin() as connection:
+            with self._file.guarded() if self._file else nullcontext(), self.engine.begin() as connection:
                 return work(connection)
+        except DatabaseDamaged as damage:
+            self.damage = damage
+            raise
         except sa.exc.DBAPIError as error:
             if error.connection_invalidated or isinstance(error, _NOT_OUR_FAULT):
-                raise DatabaseDown(f"the database failed: {error.orig}") from error
+                cause = " ".join(str(error.orig).split())
+                raise DatabaseDown(
+                    f"{self._file.path if self._file else 'the database'} failed: {cause}"
+                ) from error
             raise
+
+
+class _SqliteFile:
+    """Keeps SQLite from quietly starting afresh where a file has gone, and names what it cannot read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._inode = path, 0
+        is_missing = not _size_of(path)
+        if is_missing and _size_of(Path(f"{path}-wal")) and not _size_of(path):  # Unless just created.
+            raise self.damaged("it is missing or empty, but its -wal file holds data")
+        if is_missing and (path.parent / MASTER_KEY_FILE).exists():
+            log.warning(
+                "%s is missing or empty, so it starts afresh. To keep its data, restore a backup", path
+            )
+
+    def damaged(self, cause: str) -> DatabaseDamaged:
+        return DatabaseDamaged(f"{self.path} is damaged ({cause}): {_WAY_OUT}")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        if self._inode and self._inode != _inode_of(self.path):  # What is written now would be lost.
+            raise DatabaseDamaged(
+                f"{self.path} was removed or replaced: put it back, and start Warmline again"
+            )
+        try:
+            yield
+        except UnicodeDecodeError as error:  # SQLite's complaint quotes the rubbish that it met.
+            raise self.damaged("it holds unreadable text") from error
+        except sa.exc.DBAPIError as error:
+            if cause := _DAMAGE.get(getattr(error.orig, "sqlite_errorcode", 0) & 0xFF):
+                raise self.damaged(cause) from error
+            if str(error.orig).startswith("Could not decode"):  # This one has no code.
+                raise self.damaged("it holds unreadable text") from error
+            raise
+        self._inode = self._inode or _inode_of(self.path)
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _inode_of(path: Path) -> int:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return 0
 
 
 def _refusal(reason: str, message: str) -> DatabaseDown:
     _REFUSED.labels(reason).inc()
     return DatabaseDown(message)
-
-
-def _hang_up(connection: Any) -> None:
-    with suppress(OSError, connection.Error), socket.socket(fileno=socket.dup(connection.fileno())) as line:
-        line.shutdown(socket.SHUT_RDWR)
 
 
 def _create_engine(settings: Settings) -> sa.Engine:

@@ -5,7 +5,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
-from cryptography.exceptions import InvalidTag
 
 from warmline.bounds import EVICTED
 from warmline.runtime import Runtime
@@ -72,14 +71,14 @@ class RecordTable(Generic[T]):
         if row is None or row.sealed is None:
             return None
         try:
-            return self._decode(self._runtime.vault.open(tenant, row.sealed))
-        except (InvalidTag, ValueError, msgspec.DecodeError):
+            return self._decode(self._runtime.vault.open_if_intact(tenant, row.sealed) or b"")
+        except msgspec.DecodeError:
             return None
 
     def write(self, connection: sa.Connection, writes: Sequence[Write[T]]) -> list[Write[T]]:
         """Applies the changes to what is stored now. Returns the writes that came too late for an erasure."""
         is_erased = self._runtime.erasures.guard(connection, (write.scope for write in writes))
-        stored, now = self._lock_and_read(connection, writes), self._runtime.clock.now()
+        stored, now = self._lock_and_read(connection, writes), self._runtime.clock.believed()
         rows, refused = [], []
         for write in writes:
             tenant = write.scope.tenant
@@ -111,7 +110,7 @@ class RecordTable(Generic[T]):
 
     async def sweep(self, most_rows: int) -> None:
         table, run = self._table, self._runtime.database.run
-        expired = table.delete().where(table.c.expires_at <= self._runtime.clock.now())
+        expired = table.delete().where(table.c.expires_at <= self._runtime.clock.believed())
         await run(lambda connection: connection.execute(expired))
         first_too_many = sa.select(table.c.id).order_by(table.c.id.desc()).offset(most_rows).limit(1)
         excess = table.delete().where(table.c.id <= first_too_many.scalar_subquery())

@@ -143,7 +143,7 @@ class Records(Generic[T]):
         parts_of: Callable[[T], Iterable[str]] = lambda _: (),
     ) -> None:
         self.name, self.limit, self.anchors_of, self.size = table.name, limit, anchors_of, 0
-        self.now, self.erasures = runtime.clock.now, runtime.erasures
+        self.now, self.erasures = runtime.clock.believed, runtime.erasures
         self._runtime, self._parts_of, self._lag = runtime, parts_of, _lag(runtime.settings)
         self._table = RecordTable(runtime, table, record, parts_of)
         self._recent: OrderedDict[str, TenantRecords[T]] = OrderedDict()

@@ -5,6 +5,7 @@ lives outside it. So a new master key rewraps one row, and tenants keep their na
 """
 
 import hmac
+import logging
 import os
 import secrets
 import tempfile
@@ -15,14 +16,17 @@ import sqlalchemy as sa
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from warmline.complaints import Complaints
 from warmline.errors import Misconfigured
 from warmline.settings import Settings
-from warmline.storage.database import Database, metadata
+from warmline.storage.database import MASTER_KEY_FILE, Database, metadata
 
-MASTER_KEY_FILE = "master.key"
+log = logging.getLogger(__name__)
+log.addFilter(Complaints())
 
 _NONCE_BYTES = 12
-_WRONG_MASTER = "master_key: this is not the key that the database was set up with"
+_WRONG_MASTER = "this is not the key that the database was set up with"
+_WAY_OUT = "restore that key, or move the database aside to start afresh"
 
 root_secrets = sa.Table(
     "root_secrets",
@@ -55,36 +59,58 @@ class Vault:
         """Raises `InvalidTag` for data that belongs to another tenant or was altered."""
         return self._cipher(tenant).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
 
+    def open_if_intact(self, tenant: str, sealed: bytes) -> bytes | None:
+        """For a stored record, whose damage must not cost the others."""
+        try:
+            return self.open(tenant, sealed)
+        except (InvalidTag, ValueError, TypeError):
+            log.warning("A record of %r no longer decrypts and is skipped; a backup may have it", tenant)
+            return None
+
     def wrapped_by(self, master_key: str) -> bytes:
         return Vault(master_key.encode()).seal("root", self._secret)
 
 
-def master_key(settings: Settings, *, may_generate: bool) -> str:
+def master_key(settings: Settings) -> str:
     if settings.master_key:
         return settings.master_key.get_secret_value().strip()
     path = settings.data_dir / MASTER_KEY_FILE
-    if not may_generate and not path.exists():
+    try:
+        return path.read_text("utf-8-sig").strip()
+    except FileNotFoundError:
+        raise Misconfigured(f"{path} is missing, and the database needs the key in it: {_WAY_OUT}") from None
+    except UnicodeDecodeError:
+        raise Misconfigured(f"{path} is not UTF-8 text: {_WAY_OUT}") from None
+
+
+def require_shared_key(settings: Settings) -> None:
+    if settings.master_key is None and not (settings.data_dir / MASTER_KEY_FILE).exists():
         raise Misconfigured(
             "master_key: services that run apart must share one. Set WARMLINE_MASTER_KEY to 32 or more "
             "random characters, such as the output of `openssl rand -hex 32`"
         )
-    if not path.exists():
-        _create_once(path, secrets.token_hex(32))
-    return path.read_text("utf-8-sig").strip()
 
 
-async def unlock(database: Database, master: str) -> Vault:
-    first = database.insert(root_secrets).values(id=1, wrapped=Vault(os.urandom(32)).wrapped_by(master))
+async def unlock(database: Database, settings: Settings) -> Vault:
+    """A key file is only ever made for a database that has no secret yet."""
+    path = settings.data_dir / MASTER_KEY_FILE
+    source = "master_key" if settings.master_key else path
 
     def load(connection: sa.Connection) -> list[bytes]:
-        if not connection.scalar(sa.select(sa.func.count()).select_from(root_secrets)):
-            connection.execute(first.on_conflict_do_nothing())
         return list(connection.scalars(sa.select(root_secrets.c.wrapped)))
 
+    if not await database.run(load):
+        if settings.master_key is None and not path.exists():
+            _create_once(path, secrets.token_hex(32))
+        if not (master := master_key(settings)):
+            raise Misconfigured(f"{source} is empty: put a key in it, or remove it to have one made")
+        first = database.insert(root_secrets).values(id=1, wrapped=Vault(os.urandom(32)).wrapped_by(master))
+        await database.run(lambda connection: connection.execute(first.on_conflict_do_nothing()))
+    master = master_key(settings)
     for wrapped in await database.run(load):
         if vault := _unwrapped(wrapped, master):
             return vault
-    raise Misconfigured(_WRONG_MASTER)
+    raise Misconfigured(f"{source}: {_WRONG_MASTER if master else 'the key is empty'}; {_WAY_OUT}")
 
 
 async def accept_master(database: Database, vault: Vault, master: str) -> None:
@@ -104,7 +130,7 @@ async def retire_other_masters(database: Database, master: str) -> int:
         rows = connection.execute(root_secrets.select()).all()
         others = [row.id for row in rows if _unwrapped(row.wrapped, master) is None]
         if len(others) == len(rows):
-            raise Misconfigured(_WRONG_MASTER)
+            raise Misconfigured(f"master_key: {_WRONG_MASTER}")
         return connection.execute(root_secrets.delete().where(root_secrets.c.id.in_(others))).rowcount
 
     return await database.run(retire)
@@ -123,7 +149,7 @@ async def rotate_master_file(database: Database, vault: Vault, folder: Path) -> 
 def _unwrapped(wrapped: bytes, master: str) -> Vault | None:
     try:
         return Vault(Vault(master.encode()).open("root", wrapped))
-    except InvalidTag:
+    except (InvalidTag, ValueError):
         return None
 
 

@@ -114,7 +114,7 @@ class AnswerStore:
     async def sweep(self) -> None:
         """Drop what has expired, and then the oldest answers until each bound holds."""
         self._unswept_bytes = 0
-        await self._delete(answers.c.expires_at <= self._runtime.clock.now())
+        await self._delete(answers.c.expires_at <= self._runtime.clock.believed())
 
         sizes = sa.select(answers.c.tenant, sa.func.sum(answers.c.size)).group_by(answers.c.tenant)
         used = await self._database.run(lambda connection: connection.execute(sizes).all())

@@ -10,7 +10,6 @@ from hashlib import sha256
 
 import msgspec
 import sqlalchemy as sa
-from cryptography.exceptions import InvalidTag
 
 from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import Note
@@ -104,8 +103,8 @@ class NoteStore:
 
     def _open(self, tenant: str, sealed: bytes) -> list[Note] | None:
         try:
-            return _decode(self._vault.open(tenant, sealed))
-        except (InvalidTag, ValueError, msgspec.DecodeError):
+            return _decode(self._vault.open_if_intact(tenant, sealed) or b"")
+        except msgspec.DecodeError:
             return None
 
     async def _sweep(self) -> None:

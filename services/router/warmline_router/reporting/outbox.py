@@ -7,8 +7,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from cryptography.exceptions import InvalidTag
-
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest
 from warmline.runtime import Runtime
@@ -86,8 +84,11 @@ class Outbox:
     def _read(self, paths: list[Path]) -> RecordUsageRequest:
         batch = RecordUsageRequest()
         for path in paths:
-            with suppress(FileNotFoundError, InvalidTag, ValueError):  # Sent by another process, or damaged.
-                batch.MergeFromString(self._runtime.vault.open("usage", path.read_bytes()))
+            with suppress(FileNotFoundError):  # Sent by another process.
+                if (plain := self._runtime.vault.open_if_intact("usage", path.read_bytes())) is None:
+                    path.rename(path.with_suffix(".unreadable"))  # It may belong to a database that is away.
+                else:
+                    batch.MergeFromString(plain)
         return batch
 
     async def _send(self, batch: RecordUsageRequest) -> bool:

@@ -70,7 +70,9 @@ class DailyText:
         await self.sync()
 
     def opened(self, version: sa.Row[Any]) -> str:
-        return self._runtime.vault.open(_OWNER, version.sealed).decode()
+        """For a damaged version, the file stands in."""
+        plain = self._runtime.vault.open_if_intact(_OWNER, version.sealed)
+        return (self._in_file or self.text) if plain is None else plain.decode()
 
     def report(self, calls: list[ModelCall]) -> None:
         self.unreported = [*self.unreported, *calls][-_MOST_UNREPORTED:]

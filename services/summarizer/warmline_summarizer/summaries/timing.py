@@ -5,6 +5,7 @@ from warmline_summarizer.summaries.store import DAY, Pause, Summary
 
 _FIRST_BACKOFF_SECONDS = 60
 _FIRST_REWRITE_WAIT_SECONDS = 3600
+_LONGEST_PAUSE_SECONDS = 2 * DAY  # A longer one was dated by a clock that ran ahead.
 
 
 def reason_to_wait(
@@ -17,7 +18,11 @@ def reason_to_wait(
 ) -> str:
     """Empty if a summary is due. `previous` holds for this history; `voided` did until it was edited."""
     # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
-    if pause and now < pause.until and (pause.failures or not request.overflowed):
+    if (
+        pause
+        and 0 < pause.until - now < _LONGEST_PAUSE_SECONDS
+        and (pause.failures or not request.overflowed)
+    ):
         return "backing off after a failure" if pause.failures else "its user paused summaries"
     if request.history_shifts and previous is None:
         return "the history keeps shifting"
