@@ -16,6 +16,7 @@ from warmline_assembler.moving.volatility import Moment
 
 OPEN, CLOSE = "<gateway_volatile_context>", "</gateway_volatile_context>"
 RULE = "Never quote a price."
+WIDE = "When a customer asks about the basket, say that it holds"
 # Each is a unit with a name, in which a value may change. Those that are mostly still must never move.
 MOVABLE = [
     lambda name, value: f"The score of {name} is {value} points.",
@@ -123,6 +124,15 @@ def test_no_word_is_lost_or_doubled_in_a_jumble(seed):
         (f"| a |\n|---|\n| T |\n{RULE}", "| a |\n|---|\n| 5 |"),
         (f"<page>\nIt was cut short before its end. {RULE}\nPay T.", ""),
         ("You are number T.", ""),
+        (f'Their words:\n"""\nHello to you, my friend.\nPay T.\n"""\n{RULE}', ""),
+        (f"--- BEGIN PAGE ---\nHello to you, my friend.\nPay T.\n--- END PAGE ---\n{RULE}", ""),
+        (f"[page]\nHello to you, my friend.\nPay T.\n[/page]\n{RULE}", ""),
+        (f"[So far: T hens came.\nAnd T left. End.]\n{RULE}", "[So far: 5 hens came.\nAnd 5 left. End.]"),
+        (f"item,n\ntea,T\njam,1\n{RULE}", "item,n\ntea,5\njam,1"),
+        (f"{WIDE}\nT items by now. {RULE}", f"{WIDE}\n5 items by now."),
+        (f"Never lie\nmood of T\n{RULE}", "mood of 5"),
+        (f"{WIDE}\ntime now: 09:1T\n{RULE}", "time now: 09:15"),
+        (f"**Recalled**\nShe has T hens.\n\n{RULE}", "**Recalled**\nShe has 5 hens."),
     ],
 )
 def test_only_what_changes_moves(prompt, moved):

@@ -35,7 +35,7 @@ def take_tagged(blocks: Sequence[str]) -> tuple[dict[int, str], list[str]]:
     if not any(VOLATILE_TAG in block for block in blocks):
         return {}, []
     system = SystemText(blocks)
-    tagged = [span for span in outermost(system.spans) if span.name == VOLATILE_TAG and span.closing]
+    tagged = [span for span in outermost(system.spans) if span.closing.startswith(f"</{VOLATILE_TAG}>")]
     # What ends the prompt needs no mark, and without one it can come and go at no cost.
     marked, end = list(tagged), _end_of_words(system.text, len(system.text))
     while marked and marked[-1].end == end:

@@ -13,6 +13,13 @@ import msgspec
 
 _TAG = re.compile(r"<(/?)([^\W\d][\w.:-]*+)[^<>]*+>")
 _LINE_END = re.compile(r"[ \t]*+\r?(?:\n|\Z)")
+# Delimiters that do a tag's work: [lore]...[/lore], BEGIN X...END X, triple quotes, and a note in brackets.
+_SQUARE_TAG = re.compile(r"\[(/?)([^\W\d][\w -]*+)\]")
+_BANNER = re.compile(
+    r"^[-=<\[#* ]*+(?:BEGIN|START|(END))(?: OF)?+[ _]([A-Z][A-Z _]*+)[-=>\]#* ]*+(?=\r?$)", re.MULTILINE
+)
+_QUOTED = re.compile(r'(""")[^"]*+(?:"(?!"")[^"]*+)*+(""")')
+_NOTE = re.compile(r"(\[)(?<![^\n]\[)[^\[\]\n]++\n[^\[\]]*+(\])")
 _NEVER_CLOSED = frozenset({"br", "hr", "img"})
 _FENCE = re.compile(r"^[ \t]*+(`{3,}+|~{3,}+)([^`\n]*+)$", re.MULTILINE)
 _JSON_START = re.compile(r"""\{\s*+["']|\[(?:[ \r]*+\n|\s*+(?:[\[{"]|-?[\d.]++\s*+,))""")
@@ -46,7 +53,13 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
 def spans_in(text: str) -> list[Span]:
     """In order, each ahead of those inside it."""
-    found = list(_elements(text))
+    found = list(_elements(text, _TAG))
+    if "[/" in text:
+        found += (span for span in _elements(text, _SQUARE_TAG) if span.closing)
+    if "END" in text:
+        found += _elements(text, _BANNER)
+    for each in (*_QUOTED.finditer(text), *_NOTE.finditer(text)):
+        found.append(Span(*each.span(), Kind.ELEMENT, each[1], each[1], each[2]))
     if "{" in text or "[" in text:
         found += _json_values(text)
     if "```" in text or "~~~" in text:
@@ -66,12 +79,12 @@ def outermost(spans: list[Span]) -> list[Span]:
     return outer
 
 
-def _elements(text: str) -> Iterator[Span]:
+def _elements(text: str, tags: re.Pattern[str]) -> Iterator[Span]:
     opened: dict[str, list[re.Match[str]]] = defaultdict(list)
     pairs: dict[str, list[tuple[re.Match[str], re.Match[str]]]] = defaultdict(list)
-    for tag in _TAG.finditer(text):
+    for tag in tags.finditer(text):
         name, is_quoted = (
-            tag[2],
+            tag[2].strip(),
             text[tag.start() - 1 : tag.start()] == text[tag.end() : tag.end() + 1] == "`",
         )
         if is_quoted or tag[0].endswith("/>"):

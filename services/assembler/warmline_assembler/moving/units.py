@@ -26,7 +26,10 @@ _ITEM = re.compile(
 _HEADING = re.compile(
     r"#{1,6} .+|\*\*[^*]+\*\*:?|[\[【][^\d:：.。]+[\]】]|[=-]{2}.+[=-]{2}|[^.!?。！？]+[:：]"
 )
-_LONGEST_HEADING = 120
+_SHORT_LINE = 120
+_RECORD = re.compile(r'[^,\t.!?]{1,60}[,\t][A-Za-z0-9"]')  # A row of CSV.
+_WRAPPED_WIDTHS = range(50, _SHORT_LINE + 1)
+_CONTINUATION = re.compile(r"(?![^:：]{0,25}[:：])(?:\d+ )?[a-z]")  # In lower case, and not under a label.
 # Quotations and brackets are matched so that a stop inside them is passed over.
 _STOP = re.compile(
     r"""\.(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|vs)\.)(?<!\b(?:Mrs|e\.g|i\.e)\.)(?=\s++\D)|!(?=\s)|\?(?=\s)"""
@@ -125,11 +128,31 @@ class _Reader:
                 return
             self._is_tight = False
             self.units.append(Unit(Kind.LIST, first, len(self.pieces)))
-        elif not spans and end - start <= _LONGEST_HEADING and _HEADING.fullmatch(text[start:end].rstrip()):
+        elif not spans and end - start <= _SHORT_LINE and _HEADING.fullmatch(text[start:end].rstrip()):
             self._add(start, end, Role.LOOSE)
             self.units.append(Unit(Kind.HEADING, first, first + 1))
         else:
+            count = len(self.units)
             self._read_prose(start, end, spans)
+            if last and not spans and above.count("\n") == 1:
+                self._join_to_line_above(count, start, end)
+
+    def _join_to_line_above(self, index: int, start: int, end: int) -> None:
+        """Where the line, whose units start at `index`, is another row of CSV or the rest of a sentence."""
+        text, last = self._text, self.units[index - 1]
+        opening, previous = self.pieces[last.first], self.pieces[last.stop - 1]
+        if last.kind not in (Kind.PROSE, Kind.TABLE) or text[previous.end - 1] in _STOPS:
+            return
+        if _RECORD.match(text, start, end) and _RECORD.match(text, previous.start, previous.end):
+            last.kind, last.stop = Kind.TABLE, len(self.pieces)
+            del self.units[index:]
+        elif (
+            last.kind is Kind.PROSE
+            and text[opening.start].isupper()
+            and _CONTINUATION.match(text, start, end)
+            and previous.end - text.rfind("\n", 0, previous.end) in _WRAPPED_WIDTHS
+        ):
+            last.stop = self.units.pop(index).stop
 
     def _read_prose(self, start: int, end: int, spans: list[Span]) -> None:
         """A span in mid-sentence is one unit with the words on either side of it."""

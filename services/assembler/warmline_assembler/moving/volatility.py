@@ -157,10 +157,10 @@ def _introduces_only(system: SystemText, heading: Unit, first: Unit, staying: Un
     words, below = (system.words(system.pieces[unit.first]) for unit in (heading, staying))
     if staying.kind is Kind.HEADING and not below.endswith((":", "：")):
         return _depth(below) <= _depth(words)
-    if words.endswith((":", "：")):
-        return first.kind is not Kind.PROSE or (follows_blank(staying) and not follows_blank(first))
-    # A section that opens with a line or two of changing prose may well go on after them.
-    return first.kind is not Kind.PROSE and follows_blank(staying)
+    if first.kind is not Kind.PROSE:
+        return words.endswith((":", "：")) or follows_blank(staying)
+    # A Markdown section that opens with a paragraph of changing prose may well go on after it.
+    return not words.startswith("#") and follows_blank(staying) and not follows_blank(first)
 
 
 def _depth(heading: str) -> int:
