@@ -2,6 +2,7 @@
 
 import asyncio
 from base64 import b64decode
+from pathlib import Path
 
 import grpc
 import httpx
@@ -28,7 +29,7 @@ def container_of(objects, service):
     return pod_of(objects["Deployment", f"gate-{service}"])["spec"]["containers"][0]
 
 
-def as_the_kubelet_would(pod, objects, secrets):
+def as_the_kubelet_would(pod, objects, secrets, root):
     [container], files = pod["spec"]["containers"], {}
     environment = {}
     for source in container.get("envFrom", ()):
@@ -42,6 +43,9 @@ def as_the_kubelet_would(pod, objects, secrets):
         entries = secrets[volume["secret"]["secretName"]] if "secret" in volume else {}
         if "configMap" in volume:
             entries = objects["ConfigMap", volume["configMap"]["name"]]["data"]
+        if claim := volume.get("persistentVolumeClaim"):
+            root.mkdir()
+            Path(f"{root}{mount['mountPath']}").symlink_to(root.parent / claim["claimName"])
         files |= {f"{mount['mountPath']}/{name}": text for name, text in entries.items()}
     folder = container["workingDir"]
     return {"arguments": container["args"], "environment": environment, "files": files, "folder": folder}
@@ -70,7 +74,12 @@ async def passes(probe, address, container):
 async def test_the_rendered_pods_work_as_real_processes(render, postgres, names, cleanup, tmp_path):
     provider = SimulatedProvider()
     upstream = {"url": await cleanup.enter_async_context(provider.serving()), "api_key_env": "RELAY_KEY"}
-    objects = render(EVERYTHING, config={"upstreams": [upstream], "cluster": {"deadline_seconds": 20}})
+    menu = tmp_path / "daily-sources/menu.md"
+    menu.parent.mkdir()
+    menu.write_text("Lunch is soup.")
+    daily = {"files": ["notices.md", "../../sources/menu.md"]}  # The same file, whichever folder is the root.
+    config = {"upstreams": [upstream], "daily": daily, "cluster": {"deadline_seconds": 20}}
+    objects = render(EVERYTHING, config=config)
     made = {
         name: b64decode(text).decode() for name, text in objects["Secret", "gate-chart-tls"]["data"].items()
     }
@@ -83,11 +92,14 @@ async def test_the_rendered_pods_work_as_real_processes(render, postgres, names,
     for (kind, name), each in objects.items():
         if kind in ("Deployment", "Job", "CronJob"):
             pod, part = pod_of(each), name.removeprefix("gate-")
-            described = as_the_kubelet_would(pod, objects, secrets)
+            described = as_the_kubelet_would(pod, objects, secrets, tmp_path / part)
             running[part] = Container(tmp_path / part, address_of(pod, objects, names), names, **described)
 
     assert "up to date" in await running.pop("migrate").run()
-    assert "Refreshed" in await running.pop("daily").run()
+    job = running.pop("daily")
+    assert "Refreshed" in await job.run()
+    menu.write_text("Lunch is stew.")
+    assert "Refreshed" in await job.run()
     assert running.keys() == SERVICES.keys()
     await asyncio.gather(*(each.start(cleanup) for name, each in running.items() if name != "router"))
     await running["router"].start(cleanup)
@@ -98,7 +110,7 @@ async def test_the_rendered_pods_work_as_real_processes(render, postgres, names,
     await check_every_service_answers(running["router"], ports, provider, cleanup)
     await check_strangers_are_refused(running, "gate-{}.apps.svc", made["ca.crt"])
     assert provider.received[-1].headers["x-api-key"] == "sk-relay"
-    assert b"The library closes at noon." in provider.received[-1].raw
+    assert rb"The library closes at noon.\n\nLunch is stew." in provider.received[-1].raw
 
 
 def test_without_tls_every_probe_is_grpc(render):
@@ -176,6 +188,56 @@ def test_provider_keys_reach_only_the_services_that_call_providers(render):
     assert {name for name in SERVICES if "envFrom" in container_of(objects, name)} == {"router", "summarizer"}
 
 
+def pods_of(objects):
+    workloads = ("Deployment", "Job", "CronJob")
+    return {name: pod_of(each) for (kind, name), each in objects.items() if kind in workloads}
+
+
+def test_each_pod_gets_its_account_and_its_place(render):
+    objects = render(EVERYTHING, tls=OWN_SECRET)
+    pods = pods_of(objects)
+    for name, pod in pods.items():
+        account = objects["ServiceAccount", pod["spec"]["serviceAccountName"]]["metadata"]["annotations"]
+        assert account["example.com/role"] == ("models" if name == "gate-router" else "database")
+        assert ("helm.sh/hook" in account) == (name == "gate-migrate")
+        assert "nodeAffinity" in pod["spec"]["affinity"]
+        assert pod["metadata"]["labels"]["example.com/team"] == "chat"
+    assert pods["gate-daily"]["spec"]["serviceAccountName"] == "gate-summarizer"
+    for name, spread_over in (("gate-router", "/zone"), ("gate-stats", "/hostname")):
+        [spread] = pods[name]["spec"]["topologySpreadConstraints"]
+        assert spread["topologyKey"].endswith(spread_over)
+        assert spread["labelSelector"] == objects["Deployment", name]["spec"]["selector"]
+
+
+@pytest.mark.parametrize(
+    ("account", "made", "used"),
+    [
+        ({}, set(), {None}),
+        ({"name": "ours"}, set(), {"ours"}),
+        ({"name": "ours", "create": True}, {"ours", "gate-migrate"}, {"ours", "gate-migrate"}),
+    ],
+)
+def test_an_account_is_made_only_when_asked_for(render, account, made, used):
+    objects = render(tls=OWN_SECRET, defaults={"serviceAccount": account})
+    assert {name for kind, name in objects if kind == "ServiceAccount"} == made
+    assert {pod["spec"].get("serviceAccountName") for pod in pods_of(objects).values()} == used
+
+
+def test_the_ingress_leads_to_the_routers_http_port(render):
+    objects = render(EVERYTHING, tls=OWN_SECRET)
+    [rule] = objects["Ingress", "gate-router"]["spec"]["rules"]
+    backend = rule["http"]["paths"][0]["backend"]["service"]
+    ports = {each["name"]: each["port"] for each in objects["Service", backend["name"]]["spec"]["ports"]}
+    assert (rule["host"], ports[backend["port"]["name"]]) == ("llm.example.com", 8787)
+
+
+def test_values_reused_from_the_first_release_lack_the_newer_keys_and_still_work(render):
+    newer = dict.fromkeys(["serviceAccount", "podLabels", "affinity", "topologySpreadConstraints"])
+    newer |= dict.fromkeys(["extraVolumes", "extraVolumeMounts"])
+    reused = render(tls=OWN_SECRET | {"certManager": None}, ingress=None, defaults=newer)
+    assert reused == render(tls=OWN_SECRET)
+
+
 def test_the_router_is_scraped_with_a_key(render):
     objects = render(tls=OWN_SECRET, podMonitor={"enabled": True, "labels": {"release": "prometheus"}})
     monitor = objects["PodMonitor", "gate-router"]
@@ -191,6 +253,7 @@ def test_the_router_is_scraped_with_a_key(render):
         ({"config": {"upstreams": [{"url": "http://relay.test", "api_key": "sk-1"}]}}, "api_key_env"),
         ({"tls": OWN_SECRET | {"certManager": {"enabled": True}}}, "not both"),
         ({"services": {"stats": {"enabled": False, "address": "stats.test:8788"}}}, "same tls.secretName"),
+        ({"ingress": {"enabled": True}}, "ingress.hosts"),
         ({"services": {"asembler": {"replicas": 1}}}, "asembler"),
         ({"services": {"stats": {"replica": 1}}}, "replica"),
     ],

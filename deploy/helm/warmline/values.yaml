@@ -33,6 +33,17 @@ service:
   type: ClusterIP
   annotations: {}
 
+# To the router's HTTP port. If the router has `clients`, the ingress controller must be among them.
+ingress:
+  enabled: false
+  className: ""
+  hosts: [] # Names such as llm.example.com.
+  tls: [] # As in an Ingress: hosts and secretName.
+  annotations: # Prompts are large, and replies are slow and streamed. Other controllers need the same.
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "600"
+
 networkPolicy:
   enabled: true
   # Who may read the metrics of the services behind the router, as NetworkPolicy peers.
@@ -49,7 +60,7 @@ migration:
 daily:
   enabled: true
 
-# Any of these can be set again for one service.
+# Any of these can be set again for one service. The daily job takes the summarizer's, and the migration these.
 defaults:
   enabled: true
   image: {} # Laid over `image`, to upgrade one service alone.
@@ -71,9 +82,19 @@ defaults:
   # Who else may call it, as NetworkPolicy peers. The router admits everyone until this is set.
   clients: []
   address: "" # Where the router finds it, if not in this release.
-  podAnnotations: {}
+  serviceAccount:
+    create: false # Annotations turn it on.
+    name: "" # Unset: <release>-<service> if it is created, or else the namespace's default account.
+    annotations: {}
+  extraVolumes: []
+  extraVolumeMounts: []
+  podAnnotations: {} # Not for jobs, which an injected sidecar would keep from ending.
+  podLabels: {}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  # Unset: over nodes, where possible. One without a labelSelector counts the service's own pods.
+  topologySpreadConstraints: []
 
 services:
   router:

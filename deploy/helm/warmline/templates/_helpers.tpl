@@ -8,9 +8,19 @@ Templates other than the first take a "part": a service's values, with its `name
 {{- $shared := dict "image" .Values.image "config" .Values.config }}
 {{- range $name, $own := .Values.services }}
 {{- $values := mustMergeOverwrite (deepCopy $shared) (deepCopy $.Values.defaults) (deepCopy $own) }}
+{{- $account := include "warmline.account" (dict "root" $ "name" $name "wanted" $values.serviceAccount) | fromJson }}
+{{- $_ := set $values "account" $account }}
 {{- $_ := set $services $name (set $values "name" $name) }}
 {{- end }}
 {{- toJson $services }}
+{{- end }}
+
+{{/* What the values `wanted` for a service account come to, as JSON. Annotations need an account of the chart's. */}}
+{{- define "warmline.account" -}}
+{{- $wanted := .wanted | default dict }}
+{{- $create := not (empty (or $wanted.create $wanted.annotations)) }}
+{{- $name := $wanted.name | default (ternary (include "warmline.name" .) "" $create) }}
+{{- toJson (dict "create" $create "name" $name "annotations" ($wanted.annotations | default dict)) }}
 {{- end }}
 
 {{- define "warmline.name" -}}
@@ -22,6 +32,10 @@ Templates other than the first take a "part": a service's values, with its `name
 app.kubernetes.io/name: warmline
 app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
 app.kubernetes.io/component: {{ .name }}
+{{- end }}
+
+{{- define "warmline.podLabels" -}}
+{{ toYaml (merge (include "warmline.labels" . | fromYaml) (.podLabels | default dict)) }}
 {{- end }}
 
 {{- define "warmline.metadata" -}}

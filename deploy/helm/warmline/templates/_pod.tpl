@@ -7,6 +7,9 @@ Its container comes last, so that the caller can add to it.
 {{- $hasConfig := ne .name "migrate" }}
 {{- $hasTls := and .serves (ne $values.tls.mode "none") -}}
 automountServiceAccountToken: false
+{{- with .account.name }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false # They would be named WARMLINE_*, like settings.
 securityContext:
   runAsNonRoot: true
@@ -17,6 +20,9 @@ securityContext:
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 nodeSelector: {{ toJson .nodeSelector }}
 tolerations: {{ toJson .tolerations }}
+{{- with .affinity }}
+affinity: {{ toJson . }}
+{{- end }}
 volumes:
   - { name: data, emptyDir: { sizeLimit: {{ .dataSize }} } }
   - { name: tmp, emptyDir: { sizeLimit: 64Mi } }
@@ -28,6 +34,9 @@ volumes:
     secret:
       secretName: {{ include "warmline.tlsSecret" .root | quote }}
       defaultMode: 288 # 0440
+  {{- end }}
+  {{- range .extraVolumes }}
+  - {{ toJson . }}
   {{- end }}
 containers:
   - name: warmline
@@ -47,6 +56,9 @@ containers:
       {{- end }}
       {{- if $hasTls }}
       - { name: tls, mountPath: /etc/warmline-tls, readOnly: true }
+      {{- end }}
+      {{- range .extraVolumeMounts }}
+      - {{ toJson . }}
       {{- end }}
     workingDir: {{ ternary "/etc/warmline" "/data" $hasConfig }}
     {{- if and $values.secrets.providerKeys (has .name (list "router" "summarizer" "daily")) }}

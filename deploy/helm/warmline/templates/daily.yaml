@@ -18,7 +18,7 @@ spec:
       activeDeadlineSeconds: 3600
       template:
         metadata:
-          labels: {{- include "warmline.labels" $part | nindent 12 }}
+          labels: {{- include "warmline.podLabels" $part | nindent 12 }}
         spec:
           restartPolicy: Never
           {{- include "warmline.pod" $part | nindent 10 }}

@@ -24,7 +24,7 @@ spec:
     matchLabels: {{- include "warmline.labels" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "warmline.labels" . | nindent 8 }}
+      labels: {{- include "warmline.podLabels" . | nindent 8 }}
       annotations:
         checksum/config: {{ include "warmline.files" . | sha256sum | quote }}
         {{- if eq (include "warmline.tlsSource" $) "chart" }}
@@ -36,11 +36,11 @@ spec:
     spec:
       terminationGracePeriodSeconds: {{ add .drainSeconds .graceSeconds 15 }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "warmline.labels" . | nindent 14 }}
+        {{- $own := dict "matchLabels" (include "warmline.labels" . | fromYaml) }}
+        {{- $overNodes := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
+        {{- range .topologySpreadConstraints | default (list $overNodes) }}
+        - {{ toJson (set . "labelSelector" (.labelSelector | default $own)) }}
+        {{- end }}
       {{- include "warmline.pod" . | nindent 6 }}
           ports:
             - { name: http, containerPort: 8787 }
