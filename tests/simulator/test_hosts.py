@@ -86,3 +86,36 @@ def test_quirks_can_change_between_requests():
     with pytest.raises(InvalidRequest, match="Improperly formed"):
         host(MARKED)
     assert host(user(text(2000))) == (0, 0)
+
+
+def test_a_prompt_cache_key_pins_responses_and_has_a_limit():
+    host = Host("openai", 3, "responses")
+    request = {"model": "gpt-5.6", "input": [user(text(2000))]}
+    assert [host(**request, prompt_cache_key="a") for _ in range(2)] == [(0, 2000), (2000, 0)]
+    with pytest.raises(InvalidRequest, match="prompt_cache_key"):
+        host(**request, prompt_cache_key="a" * 65)
+
+
+@pytest.mark.parametrize("dialect", ["chat", "messages"])
+@pytest.mark.parametrize(
+    "model",
+    ["moonshotai/kimi-k2.5", "z-ai/glm-5", "x-ai/grok-4", "deepseek/deepseek-v4", "minimax/minimax-m2"],
+)
+def test_other_makers_on_openrouter_need_no_marker_and_charge_no_write(dialect, model):
+    host = Host("openrouter", dialect=dialect)
+    assert [host(each, model=model) for each in (MARKED, user(text(2000), text(9)))] == [(0, 0), (1920, 0)]
+
+
+def test_deepseek_reads_a_shared_prefix_only_the_third_time():
+    host = Host(dialect="chat")
+    asked = (user(text(2000), text(500, letter=letter)) for letter in "abc")
+    assert [host(each, model="deepseek-chat", at=3600 * n)[0] for n, each in enumerate(asked)] == [0, 0, 1920]
+
+
+@pytest.mark.parametrize(("flavour", "unmarked"), [("openrouter", 0), ("relay", 1920)])
+def test_qwen_keeps_a_marker_five_minutes_and_needs_one_on_openrouter(flavour, unmarked):
+    host, model = Host(flavour, dialect="chat"), "qwen/qwen3-max"
+    hourly = [host(user(text(2000, LONG)), model=model, at=at) for at in (0, 299, 600)]
+    assert hourly == [(0, 2000), (2000, 0), (0, 2000)]
+    assert [host(user(text(2000)), model=model, at=600)[0] for _ in range(2)] == [0, unmarked]
+    assert host(MARKED, model=f"{model}-2026-01-23") == (0, 0)

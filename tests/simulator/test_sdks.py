@@ -128,3 +128,50 @@ def test_responses_write_and_then_read_plain_and_streamed(gpt, provider):
 
 def test_both_sdks_list_the_models(claude, gpt):
     assert [model.id for model in claude.models.list()] == [model.id for model in gpt.models.list()] != []
+
+
+def test_a_streamed_responses_round_with_reasoning_can_be_replayed(gpt, provider):
+    provider.script(SEARCH)
+    request = {"model": "gpt-5.6", "store": False, "reasoning": {"summary": "auto"}}
+    events = list(gpt.responses.create(**request, input=HELLO, stream=True))
+    thought = "".join(each.delta for each in events if each.type == "response.reasoning_summary_text.delta")
+    reasoning, text, call = (item.to_dict() for item in events[-1].response.output)
+    assert thought == reasoning["summary"][0]["text"] == SEARCH.thinking
+    assert events[-1].response.usage.output_tokens_details.reasoning_tokens > 0
+
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "found"}
+    history = [*HELLO, reasoning, text, call, result]
+    counted = gpt.responses.input_tokens.count(model="gpt-5.6", input=history)
+    assert gpt.responses.create(**request, input=history).usage.input_tokens == counted.input_tokens
+    for items, cause in [
+        ([reasoning | {"encrypted_content": reasoning["encrypted_content"][:-1]}, text], "not be verified"),
+        ([reasoning | {"encrypted_content": None}, text], "not found"),
+        ([reasoning, *HELLO], "following item"),
+        ([call, *HELLO], "No tool output"),
+        ([result], "No tool call"),
+    ]:
+        with pytest.raises(openai.APIStatusError, match=cause):
+            gpt.responses.create(**request, input=[*HELLO, *items])
+    assert gpt.responses.create(**request, input=[result], previous_response_id="resp_1").output_text
+
+
+def test_a_responses_breakpoint_can_be_prewarmed_for_twelve_hours(gpt, provider):
+    def send(tail, **options):
+        lasting = {"type": "input_text", "text": LONG, "prompt_cache_breakpoint": {"mode": "explicit"}}
+        items = [{"role": "user", "content": [lasting, {"type": "input_text", "text": tail}]}]
+        return gpt.responses.create(model="gpt-5.6", input=items, prompt_cache_options=options)
+
+    provider.clock = lambda: 0
+    warming = send("One", mode="explicit", ttl="12h", prewarm=True)
+    assert (warming.output, warming.status) == ([], "completed")
+    assert warming.usage.input_tokens_details.cache_write_tokens_details.ttl_12h_tokens == 2500
+    provider.clock = lambda: 11 * 3600
+    assert send("Two").usage.input_tokens_details.cached_tokens == 2500
+
+
+def test_alibaba_reports_writes_under_its_own_name(gpt):
+    marked = [
+        {"role": "user", "content": [{"type": "text", "text": LONG, "cache_control": {"type": "ephemeral"}}]}
+    ]
+    usage = gpt.chat.completions.create(model="qwen-plus", messages=marked).usage
+    assert usage.prompt_tokens_details.cache_creation_input_tokens == 2500

@@ -1,8 +1,9 @@
 """A simulated LLM provider that bills prompts by the real providers' documented cache rules.
 
 It shares no prompt code or model facts with the gateway, so it can judge them. A token is four bytes.
-It serves `/v1/messages`, `/v1/messages/count_tokens`, `/v1/chat/completions`, `/v1/responses` and
-`/v1/models` under any path prefix, plain and streamed. Any API key is accepted, and has its own cache.
+Under any path prefix it serves Messages, Chat, Responses and native Gemini, plain and streamed, with their
+token counts and model lists. Any API key is accepted, and has its own cache. It keeps no responses, so
+history that a request names (`previous_response_id`, `cachedContent`) is accepted and costs nothing.
 
 Running it
     provider = SimulatedProvider(clock=time.time, flavour="relay", backends=1)   # an ASGI app

@@ -1,11 +1,13 @@
 """The provider as an ASGI app: routes a request, has it billed, and acts out the script."""
 
 import asyncio
+import re
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import httpx
 
@@ -13,7 +15,7 @@ from warmline.errors import NotFound, TooLarge, WarmlineError
 from warmline.jsonio import Json, dumps, loads
 from warmline_cli.simulator import hosting
 from warmline_cli.simulator.exchange import Exchange, Message, Receive, Received, Send, json_headers
-from warmline_cli.simulator.formats import FORMATS, Format
+from warmline_cli.simulator.formats import FORMATS, Format, gemini
 from warmline_cli.simulator.formats.answer import Answer, output_limit, output_tokens, within_limit
 from warmline_cli.simulator.ledger import Bill, Ledger
 from warmline_cli.simulator.prompt import Usage
@@ -21,12 +23,18 @@ from warmline_cli.simulator.rules import Dialect, Flavour, Quirks, Rules
 from warmline_cli.simulator.script import Drop, Fail, Reply, Stall, Step, StreamError
 from warmline_cli.simulator.transport import InProcessTransport
 
-ENDPOINTS: dict[str, Dialect] = {
-    "/messages": "messages",
-    "/chat/completions": "chat",
-    "/responses": "responses",
+ENDPOINT = re.compile(
+    r"/(?P<messages>messages)(/count_tokens)?$|/(?P<chat>chat)/completions$"
+    r"|/(?P<responses>responses)(/input_tokens)?$"
+    r"|/models/(?P<gemini>[^:]+):(generateContent|streamGenerateContent|countTokens)$"
+)
+COUNTS: dict[str, Callable[[int], Json]] = {
+    "/count_tokens": lambda tokens: {"input_tokens": tokens},
+    "/input_tokens": lambda tokens: {"object": "response.input_tokens", "input_tokens": tokens},
+    ":countTokens": lambda tokens: {"totalTokens": tokens},
 }
 MODELS = ("claude-opus-5-5", "claude-sonnet-4-6", "claude-haiku-4-5", "gpt-5.6", "gpt-4o")
+GEMINI_MODELS = ("gemini-3-pro", "gemini-2.5-flash")
 MAX_BODY_BYTES = 32 * 2**20
 MAX_RECORDED = 10_000
 STALL_POLL_SECONDS = 0.005
@@ -90,56 +98,63 @@ class SimulatedProvider(Ledger):
         if self.record:
             self.received.append(request)
             del self.received[:-MAX_RECORDED]
-        path = request.path.removesuffix("/count_tokens")
-        dialect = next((dialect for suffix, dialect in ENDPOINTS.items() if path.endswith(suffix)), None)
+        endpoint = ENDPOINT.search(request.path)
+        dialect: Dialect = next((each for each in FORMATS if endpoint and endpoint[each]), "messages")
         try:
-            if path.endswith("/models"):
+            if request.path.endswith("/models"):
                 return await exchange.respond(200, _model_list())
-            if dialect is None:
+            if endpoint is None:
                 raise NotFound(f"no such endpoint: {request.path}")
             if len(request.raw) > MAX_BODY_BYTES:
                 raise TooLarge("the request is larger than 32 MB")
-            request.body = loads(request.raw)
-            if path != request.path:
-                tokens = self.count_tokens(request.headers, request.body)
-                return await exchange.respond(200, {"input_tokens": tokens})
-            await self._generate(exchange, dialect)
+            body = request.body = loads(request.raw)
+            if dialect == "gemini":
+                body = body | {"model": endpoint["gemini"]}
+            for suffix, count in COUNTS.items():
+                if request.path.endswith(suffix):
+                    tokens = self.count_tokens(dialect, request.headers, body)
+                    return await exchange.respond(200, count(tokens))
+            await self._generate(exchange, dialect, body)
         except WarmlineError as error:
-            await _fail(exchange, FORMATS[dialect or "messages"], Fail(error.status, str(error)))
+            await _fail(exchange, FORMATS[dialect], Fail(error.status, str(error)))
 
-    async def _generate(self, exchange: Exchange, dialect: Dialect) -> None:
+    async def _generate(self, exchange: Exchange, dialect: Dialect, body: Json) -> None:
         request, wire = exchange.request, FORMATS[dialect]
-        streamed = bool(request.body.get("stream"))
+        query = dict(parse_qsl(request.query))
+        streamed = bool(body.get("stream")) or request.path.endswith(":streamGenerateContent")
         step = self._script[0] if self._script else None
         if isinstance(step, StreamError) and not streamed:
             step = Fail(step.status, step.message)
         if isinstance(step, Fail):
             self._script.popleft()
             return await _fail(exchange, wire, step)
-        bill = self.bill(dialect, request.headers, request.body, request.at)
+        with_key = {"x-goog-api-key": query.get("key", "")} | request.headers
+        bill = self.bill(dialect, with_key, body, request.at)
         if step:
             self._script.popleft()
-        answer = self._answer(request, bill, step if isinstance(step, Reply) else self.reply(request.body))
+        answer = self._answer(body, request.at, bill, step if isinstance(step, Reply) else self.reply(body))
         request.usage, request.backend = answer.usage, bill.backend
 
         if streamed:
             headers, chunks = {"content-type": "text/event-stream"}, list(wire.stream(answer))
             if isinstance(step, StreamError):
                 chunks[step.after_chunks :] = [wire.stream_error(step.status, step.message)]
+            if dialect == "gemini" and query.get("alt") != "sse":
+                headers, chunks = {"content-type": "application/json"}, gemini.as_array(chunks)
         else:
             content = dumps(wire.whole(answer))
             half = len(content) // 2
             headers, chunks = json_headers(content), [content[:half], content[half:]] if step else [content]
         return await self._deliver(exchange, bill, headers, chunks, step)
 
-    def _answer(self, request: Received, bill: Bill, wanted: Reply | str) -> Answer:
-        body, on_openrouter = request.body, self.flavour == "openrouter"
+    def _answer(self, body: Json, now: float, bill: Bill, wanted: Reply | str) -> Answer:
+        on_openrouter = self.flavour == "openrouter"
         reply = within_limit(Reply(wanted) if isinstance(wanted, str) else wanted, body)
         signature = bill.binding.sign(reply.thinking) if bill.binding and output_limit(body) != 0 else None
         usage = replace(bill.usage, output=output_tokens(reply, thinks=bool(signature)))
         return Answer(
             request=body,
-            created=int(request.at),
+            created=int(now),
             reply=reply,
             signature=signature,
             dropped=bill.dropped,
@@ -180,8 +195,9 @@ async def _fail(exchange: Exchange, wire: Format, failure: Fail) -> None:
 
 
 def _model_list() -> Json:
-    """One list with the fields of both Anthropic's and OpenAI's."""
+    """One list with the fields of Anthropic's, OpenAI's and Google's."""
     anthropic = {"type": "model", "lifecycle": "active", "created_at": "1970-01-01T00:00:00Z"}
     openai = {"object": "model", "created": 0, "owned_by": "simulator"}
     data = [{"id": model, "display_name": model, **anthropic, **openai} for model in MODELS]
-    return {"object": "list", "data": data, "has_more": False, "first_id": MODELS[0], "last_id": MODELS[-1]}
+    page = {"object": "list", "data": data, "has_more": False, "first_id": MODELS[0], "last_id": MODELS[-1]}
+    return page | {"models": [{"name": f"models/{model}"} for model in GEMINI_MODELS]}

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
+from warmline_cli.simulator.facts import Facts
 from warmline_cli.simulator.prompt import FIVE_MINUTES, HOUR, Marker, Prefix, Prompt, Usage
 from warmline_cli.simulator.reading.openai import SYSTEM_ROLES
 from warmline_cli.simulator.rules import Rules
@@ -110,9 +111,14 @@ def bill_breakpoints(
 
 
 def bill_automatically(
-    cache: Cache, prompt: Prompt, interval: int, ttl: int, minimum: int, now: float
+    cache: Cache, prompt: Prompt, facts: Facts, ttl: int, minimum: int, now: float
 ) -> tuple[Usage, Writes]:
-    """Other models: every prefix is kept at fixed intervals, at no charge."""
-    prefixes = [prefix for prefix in prompt.at_intervals(interval) if prefix.tokens >= minimum]
+    """Other models: prefixes are kept at fixed intervals, at no charge."""
+    prefixes = [prefix for prefix in prompt.at_intervals(facts.step) if prefix.tokens >= minimum]
     hit = cache.longest(prefixes, now)
-    return Usage(prompt.tokens - hit.tokens, hit.tokens), {prefix.key: ttl for prefix in prefixes}
+    kept = prefixes
+    if facts.reads_whole_inputs:  # A prefix that was only seen is no hit, but is kept when it comes again.
+        seen = [Prefix(b"seen" + prefix.key, prefix.tokens, prefix.position) for prefix in prefixes]
+        ends = (hit.tokens, cache.longest(seen, now).tokens)
+        kept = seen + prefixes[-1:] + [prefix for prefix in prefixes if prefix.tokens in ends]
+    return Usage(prompt.tokens - hit.tokens, hit.tokens), {prefix.key: ttl for prefix in kept}

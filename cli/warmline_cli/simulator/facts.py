@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR
+from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR, HOUR
 
 Caching = Literal["markers", "breakpoints", "automatic", "none"]
 
@@ -17,12 +17,15 @@ class Facts(Struct, frozen=True):
     min_tokens: int = 1024
     step: int = 128  # Tokens between automatic entries.
     lifetime: int = FIVE_MINUTES
+    longest_marker: int = HOUR
+    reads_whole_inputs: bool = False  # Hits only where an earlier input ended, or two of them parted.
     context_window: int = 128_000
     system_messages: Literal["refused", "ignored", "followed"] = "refused"  # In mid-conversation.
     keeps_thinking: bool = True  # Or a new question removes the earlier thinking from the prompt.
     binds_thinking: bool = False
     takes_prefill: bool = True
     takes_sampling: bool = True
+    signatures: Literal["none", "optional", "required"] = "none"  # Gemini's, on function calls.
 
 
 _CLAUDE = "claude|opus|sonnet|haiku|fable|mythos"
@@ -40,12 +43,23 @@ _TABLE: list[tuple[str, float, dict[str, Any]]] = [
     ("sonnet", 5, {"min_tokens": 1024, "system_messages": "ignored"}),
     ("fable|mythos", 5.1, {"binds_thinking": True}),
     (_CLAUDE, 5.5, {"min_tokens": 512, "system_messages": "followed", "binds_thinking": True}),
+    ("gpt", 0, {"maker": "openai"}),
     ("gpt", 5.5, {"step": 2048}),
     ("gpt", 5.6, {"caching": "breakpoints", "lifetime": HALF_HOUR}),
-    ("gemini", 0, {"min_tokens": 4096}),
-    ("gemini", 2.5, {"min_tokens": 2048}),
-    ("gemini", 3, {"min_tokens": 4096}),
-    ("qwen", 0, {"maker": "alibaba", "caching": "markers"}),
+    ("gemini", 0, {"maker": "google", "min_tokens": 4096, "context_window": 2**20, "signatures": "required"}),
+    ("gemini", 1, {"signatures": "none"}),
+    ("gemini", 2.5, {"min_tokens": 2048, "signatures": "optional"}),
+    ("gemini", 3, {"min_tokens": 4096, "signatures": "required"}),
+    ("qwen", 0, {"maker": "alibaba", "longest_marker": FIVE_MINUTES}),
+    ("qwen", 4, {"longest_marker": HOUR}),
+    (r"qwen[\d.]*-(max|plus|coder-plus|coder-flash)$", 0, {"caching": "markers"}),
+    ("deepseek", 0, {"maker": "deepseek", "min_tokens": 128, "lifetime": 2 * HOUR}),
+    ("deepseek", 0, {"reads_whole_inputs": True}),
+    # These cache by themselves, and document neither a minimum nor a lifetime.
+    ("kimi", 0, {"maker": "moonshot"}),
+    ("glm", 0, {"maker": "z-ai"}),
+    ("grok", 0, {"maker": "xai"}),
+    ("minimax", 0, {"maker": "minimax"}),
 ]
 
 

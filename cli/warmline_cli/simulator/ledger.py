@@ -2,20 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 from warmline_cli.simulator.backends import Backends
 from warmline_cli.simulator.cache import Cache, Writes, bill_automatically, bill_breakpoints, bill_markers
-from warmline_cli.simulator.facts import Caching, facts_for
+from warmline_cli.simulator.facts import Caching, Facts, facts_for
 from warmline_cli.simulator.prompt import FIVE_MINUTES, HALF_HOUR, HOUR, Marker, Prompt, Usage
-from warmline_cli.simulator.reading import claude, claude_checks, openai, openrouter, thinking
+from warmline_cli.simulator.reading import (
+    claude,
+    claude_checks,
+    gemini,
+    openai,
+    openrouter,
+    responses,
+    thinking,
+)
 from warmline_cli.simulator.rules import Dialect, Flavour, Quirks, Rules
 
 UNKNOWN_TO_ANTHROPIC = ("session_id", "provider", "prompt_cache_key", "stream_options")
 UNKNOWN_TO_OPENAI = ("session_id", "provider", "cache_control", "thinking")
+MAX_OPENAI_PIN_LENGTH = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +60,20 @@ class Ledger:
         self.quirks = quirks or Quirks()
         self._backends = Backends(backends)
 
-    def count_tokens(self, headers: Mapping[str, str], body: Json) -> int:
+    def count_tokens(self, dialect: Dialect, headers: Mapping[str, str], body: Json) -> int:
         with _refusing_malformed():
-            return _read_claude(body, _betas(headers), "").prompt.tokens
+            if dialect == "messages":  # It needs no `max_tokens` here.
+                return _read_claude(body, _betas(headers), "").prompt.tokens
+            if whole := gemini.in_camel_case(body).get("generateContentRequest"):
+                body = whole | {"model": body["model"]}
+            return self._read(dialect, headers, body, "").prompt.tokens
 
     def bill(self, dialect: Dialect, headers: Mapping[str, str], body: Json, now: float) -> Bill:
-        account = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
+        key = headers.get("x-api-key") or headers.get("x-goog-api-key")
+        account = key or headers.get("authorization", "").removeprefix("Bearer ")
         with _refusing_malformed():
             reading = self._read(dialect, headers, body, account)
-            self._apply_quirks(reading.prompt)
+            self._apply_quirks(reading.prompt, body["model"])
             self._check_length(reading.prompt, body["model"])
             if self.flavour == "openrouter":
                 backend, session = self._backends.for_openrouter(body, headers, account, now)
@@ -73,32 +87,49 @@ class Ledger:
         return Bill(usage, backend.name, begin, reading.dropped, reading.binding, marked_prompt)
 
     def _read(self, dialect: Dialect, headers: Mapping[str, str], body: Json, account: str) -> Reading:
-        on_openrouter, caching = self.flavour == "openrouter", facts_for(body["model"]).caching
+        on_openrouter, facts = self.flavour == "openrouter", facts_for(body["model"])
+        if dialect == "gemini":
+            prompt = gemini.read(body, account)
+            seal = thinking.seal_for(body["model"], prompt) if gemini.thinks(body) else None
+            return Reading(prompt, "automatic", binding=seal)
         if dialect == "messages":
             _refuse_fields(body, () if on_openrouter else UNKNOWN_TO_ANTHROPIC)
             claude_checks.check_parameters(body, headers.get("anthropic-version", ""))
-            return _read_claude(body, _betas(headers), account)
-        _refuse_fields(body, UNKNOWN_TO_OPENAI if self.flavour == "openai" else ())
+            reading = _read_claude(body, _betas(headers), account)
+            # A name of no known maker is taken for a relay's name for Claude.
+            is_automatic = facts.maker and facts.caching == "automatic"
+            return replace(reading, caching="automatic") if is_automatic else reading
+        if self.flavour == "openai":
+            _refuse_fields(body, UNKNOWN_TO_OPENAI)
+            if len(body.get("prompt_cache_key") or "") > MAX_OPENAI_PIN_LENGTH:
+                raise InvalidRequest(f"prompt_cache_key: at most {MAX_OPENAI_PIN_LENGTH} characters")
         if (body.get("stream_options") or {}).get("include_usage") and not body.get("stream"):
             raise InvalidRequest("stream_options: only allowed when stream is true")
         if dialect == "responses":
-            messages = openai.messages_of_responses(body)
-        elif on_openrouter and caching == "markers":
+            messages = responses.as_chat_messages(body)
+        elif on_openrouter and facts.maker == "anthropic":
             return _read_claude(openrouter.as_messages(body), [], account)
         else:
             messages = body["messages"]
             openai.check_tool_pairs(messages)
         prompt = openai.read(body, messages, account, converts_markers=on_openrouter)
-        if caching == "markers":
-            caching = "none" if facts_for(body["model"]).maker == "anthropic" else "automatic"
-        return Reading(prompt, caching)
+        reasons = dialect == "responses" and responses.reasons(body)
+        seal = thinking.seal_for(body["model"], prompt) if reasons else None
+        return Reading(prompt, self._caching_over_openai(facts, prompt), binding=seal)
 
-    def _apply_quirks(self, prompt: Prompt) -> None:
+    def _caching_over_openai(self, facts: Facts, prompt: Prompt) -> Caching:
+        if facts.maker == "anthropic":
+            return "none"
+        if facts.caching == "markers" and not (prompt.markers or self.flavour == "openrouter"):
+            return "automatic"  # Alibaba's own API caches a request without markers by itself.
+        return facts.caching
+
+    def _apply_quirks(self, prompt: Prompt, model: str) -> None:
         if self.quirks.refuse_markers and prompt.markers:
             raise InvalidRequest("Improperly formed request.")
         if self.quirks.refuse_1h and any(marker.ttl == HOUR for marker in prompt.markers):
             raise InvalidRequest("cache_control.ttl: Extra inputs are not permitted")
-        if self.quirks.shorten_1h:
+        if self.quirks.shorten_1h or facts_for(model).longest_marker < HOUR:
             prompt.markers = [Marker(marker.block, FIVE_MINUTES) for marker in prompt.markers]
         if self.quirks.ignore_markers:
             prompt.markers = []
@@ -115,11 +146,12 @@ class Ledger:
             case "markers":
                 return bill_markers(cache, prompt, minimum, self.rules, now)
             case "breakpoints":
-                implicit = (body.get("prompt_cache_options") or {}).get("mode") != "explicit"
-                return bill_breakpoints(cache, prompt, implicit, facts.lifetime, minimum, now)
+                options = body.get("prompt_cache_options") or {}
+                ttl = 12 * HOUR if options.get("ttl") == "12h" and "input" in body else facts.lifetime
+                return bill_breakpoints(cache, prompt, options.get("mode") != "explicit", ttl, minimum, now)
             case "automatic":
                 ttl = HALF_HOUR if body.get("prompt_cache_retention") == "24h" else facts.lifetime
-                return bill_automatically(cache, prompt, facts.step, ttl, minimum, now)
+                return bill_automatically(cache, prompt, facts, ttl, minimum, now)
         return Usage(prompt.tokens), {}
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Flavour = Literal["relay", "openai", "openrouter"]
-Dialect = Literal["messages", "chat", "responses"]
+Dialect = Literal["messages", "chat", "responses", "gemini"]
 
 
 @dataclass(slots=True)

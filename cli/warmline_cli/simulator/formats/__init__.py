@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from warmline.jsonio import Json
-from warmline_cli.simulator.formats import chat, messages, responses
+from warmline_cli.simulator.formats import chat, gemini, messages, responses
 from warmline_cli.simulator.formats.answer import Answer
 from warmline_cli.simulator.rules import Dialect
 
@@ -16,4 +16,9 @@ class Format(Protocol):
     def stream_error(self, status: int, message: str) -> bytes: ...
 
 
-FORMATS: dict[Dialect, Format] = {"messages": messages, "chat": chat, "responses": responses}
+FORMATS: dict[Dialect, Format] = {
+    "messages": messages,
+    "chat": chat,
+    "responses": responses,
+    "gemini": gemini,
+}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from warmline.jsonio import Json, dumps
 from warmline_cli.simulator.prompt import BYTES_PER_TOKEN, Usage
+from warmline_cli.simulator.reading.gemini import generation_config
 from warmline_cli.simulator.script import Reply
 
 KEEP_ALIVE_COMMENT = b": OPENROUTER PROCESSING\n\n"
@@ -22,13 +23,21 @@ class Answer:
     provider: str | None  # This and `cost` are set on OpenRouter only.
     cost: float | None
 
+    @property
+    def thinking_tokens(self) -> int:
+        return self.usage.output - output_tokens(self.reply, thinks=False)
+
     def extras(self, *names: str) -> Json:
         """Those of OpenRouter's own fields that are set."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 def output_limit(request: Json) -> int | None:
-    limits = (request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+    if (request.get("prompt_cache_options") or {}).get("prewarm"):
+        return 0
+    limits = [request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens")]
+    if "contents" in request:
+        limits = [generation_config(request).get("maxOutputTokens")]
     return next((limit for limit in limits if isinstance(limit, int)), None)
 
 

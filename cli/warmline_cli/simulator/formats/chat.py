@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.facts import facts_for
 from warmline_cli.simulator.formats.answer import KEEP_ALIVE_COMMENT, Answer, pieces
 from warmline_cli.simulator.script import ToolCall, new_id
 
@@ -81,7 +82,9 @@ def _reasoning(**fields: str) -> Json:
 
 def _usage(answer: Answer) -> Json:
     usage = answer.usage
-    cache = {"cached_tokens": usage.read, "cache_write_tokens": usage.written}
+    is_alibaba = not answer.provider and facts_for(answer.request["model"]).maker == "alibaba"
+    writes = "cache_creation_input_tokens" if is_alibaba else "cache_write_tokens"
+    cache = {"cached_tokens": usage.read, writes: usage.written}
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.output,

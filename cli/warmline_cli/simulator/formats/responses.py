@@ -1,10 +1,10 @@
 """OpenAI's Responses format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from warmline.jsonio import Json, dumps
 from warmline_cli.simulator.formats import chat
-from warmline_cli.simulator.formats.answer import Answer, named_event, pieces
+from warmline_cli.simulator.formats.answer import Answer, named_event, output_limit, pieces
 from warmline_cli.simulator.script import new_id
 
 INCOMPLETE: dict[str | None, str] = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
@@ -15,7 +15,7 @@ error = chat.error
 
 
 def whole(answer: Answer) -> Json:
-    reason = INCOMPLETE.get(answer.reply.stop)
+    reason = INCOMPLETE.get(answer.reply.stop) if output_limit(answer.request) != 0 else None
     return {
         "id": new_id("resp"),
         "object": "response",
@@ -41,6 +41,10 @@ def stream_error(status: int, message: str) -> bytes:
 
 
 def _output(answer: Answer) -> Iterator[Json]:
+    if answer.signature:
+        wanted = answer.request["reasoning"].get("summary")
+        summary = [{"type": "summary_text", "text": answer.reply.thinking}] if wanted else []
+        yield _item("reasoning", "rs", summary=summary, encrypted_content=answer.signature)
     if text := answer.reply.text:
         content = [{"type": "output_text", "text": text, "annotations": []}]
         yield _item("message", "msg", role="assistant", content=content)
@@ -57,10 +61,9 @@ def _events(response: Json) -> Iterator[Event]:
     begun: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": response | begun}
     for index, item in enumerate(response["output"]):
-        is_text = item["type"] == "message"
-        empty: Json = {"content": []} if is_text else {"arguments": ""}
+        empty, fill = _STREAMED[item["type"]]
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        for kind, fields in _text(item) if is_text else _arguments(item):
+        for kind, fields in fill(item):
             yield kind, {"output_index": index, "item_id": item["id"], **fields}
         yield "output_item.done", {"output_index": index, "item": item}
     yield response["status"], {"response": response}
@@ -81,13 +84,32 @@ def _arguments(item: Json) -> Iterator[Event]:
     yield "function_call_arguments.done", {"name": item["name"], "arguments": item["arguments"]}
 
 
+def _summary(item: Json) -> Iterator[Event]:
+    for part in item["summary"]:
+        yield "reasoning_summary_part.added", {"summary_index": 0, "part": part | {"text": ""}}
+        for piece in pieces(part["text"]):
+            yield "reasoning_summary_text.delta", {"summary_index": 0, "delta": piece}
+        yield "reasoning_summary_text.done", {"summary_index": 0, "text": part["text"]}
+        yield "reasoning_summary_part.done", {"summary_index": 0, "part": part}
+
+
+# For each kind of item, the fields that start out empty, and the events that fill them.
+_STREAMED: dict[str, tuple[Json, Callable[[Json], Iterator[Event]]]] = {
+    "message": ({"content": []}, _text),
+    "function_call": ({"arguments": ""}, _arguments),
+    "reasoning": ({"summary": [], "encrypted_content": None}, _summary),
+}
+
+
 def _usage(answer: Answer) -> Json:
     usage = answer.usage
-    cache = {"cached_tokens": usage.read, "cache_write_tokens": usage.written}
+    cache: Json = {"cached_tokens": usage.read, "cache_write_tokens": usage.written}
+    if (answer.request.get("prompt_cache_options") or {}).get("ttl") == "12h":
+        cache["cache_write_tokens_details"] = {"ttl_12h_tokens": usage.written, "ttl_30m_tokens": 0}
     return {
         "input_tokens": usage.prompt,
         "output_tokens": usage.output,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": answer.thinking_tokens},
         "total_tokens": usage.prompt + usage.output,
         **({"input_tokens_details": cache} if answer.reports_cache else {}),
         **answer.extras("cost"),

@@ -1,9 +1,10 @@
-"""Reads a Chat or Responses request into a prompt."""
+"""Reads Chat messages into a prompt."""
 
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps
-from warmline_cli.simulator.prompt import HALF_HOUR, Prompt, media
-from warmline_cli.simulator.reading.claude import blocks_of
+from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.prompt import Prompt, media
+from warmline_cli.simulator.reading.claude import MAX_MARKERS, TTLS, blocks_of
 
 SYSTEM_ROLES = ("system", "developer")
 MEDIA_PARTS = ("image_url", "input_image", "input_audio", "file", "input_file")
@@ -11,37 +12,27 @@ MARKER_FIELDS = ("prompt_cache_breakpoint", "cache_control")
 SETTINGS = ("response_format", "text", "reasoning", "reasoning_effort")
 
 
-def messages_of_responses(body: Json) -> list[Json]:
-    """A Responses request's input, in the shape of Chat messages."""
-    messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-    items = body["input"]
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
-        if "role" in item:
-            messages.append(item)
-        elif "output" in item:
-            messages.append({"role": "tool", "content": item["output"], "tool_call_id": item.get("call_id")})
-        else:
-            messages.append({"role": "assistant", "tool_calls": [item]})
-    return messages
-
-
 def read(body: Json, messages: list[Json], account: str, *, converts_markers: bool) -> Prompt:
     if not messages:
         raise InvalidRequest("at least one message is required")
     prompt = Prompt(account, body["model"], [body.get(name) for name in SETTINGS])
+    is_qwen = facts_for(body["model"]).maker == "alibaba"
     for tool in body.get("tools") or ():
         prompt.add("tools", dumps(tool))
     for message in messages:
         role = message["role"]
         for part in blocks_of(message.get("content")):
             prompt.add(role, _content(part))
-            marked = part.get("prompt_cache_breakpoint") or (converts_markers and part.get("cache_control"))
-            if marked and role != "assistant":
-                prompt.mark(HALF_HOUR)
+            prompt.last_markable = len(prompt.blocks) - 1
+            control = part.get("cache_control") if converts_markers or is_qwen else None
+            if (control or part.get("prompt_cache_breakpoint")) and (is_qwen or role != "assistant"):
+                prompt.mark(TTLS[(control or {}).get("ttl", "5m")])
         for call in message.get("tool_calls") or ():
             prompt.add(role, dumps(call))
         if prompt.prefixes:
             prompt.ends.append((role, prompt.prefixes[-1]))
+    if is_qwen:
+        del prompt.markers[:-MAX_MARKERS]
     return prompt
 
 

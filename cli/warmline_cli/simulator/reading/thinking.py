@@ -14,6 +14,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.prompt import Prompt
 from warmline_cli.simulator.reading.claude import THINKING, Turn, blocks_of, unmarked
 
 ISSUER = "simulated"
@@ -27,6 +28,22 @@ class Binding(NamedTuple):
 
     def sign(self, thought: str) -> str:
         return ".".join((ISSUER, *self, _digest(".".join((*self, thought)))))
+
+
+class Seal(Binding):
+    """Signs OpenAI's and Gemini's reasoning, which comes back without its text and may follow any prefix."""
+
+    def sign(self, thought: str) -> str:
+        return super().sign("")
+
+
+def seal_for(model: str, prompt: Prompt) -> Seal:
+    return Seal(_digest(model), prompt.prefixes[-1].key.hex() if prompt.prefixes else "", "")
+
+
+def is_damaged(sealed: str) -> bool:
+    issuer, *fields = sealed.split(".")
+    return issuer == ISSUER and not (len(fields) == 4 and Seal(*fields[:3]).sign("") == sealed)
 
 
 def _is_on(body: Json) -> bool:

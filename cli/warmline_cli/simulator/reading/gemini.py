@@ -1,0 +1,103 @@
+"""Reads a native Gemini request into a prompt, and checks its function calls and thought signatures."""
+
+import re
+from base64 import urlsafe_b64decode
+from itertools import groupby, pairwise
+
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json, dumps
+from warmline_cli.simulator.facts import facts_for
+from warmline_cli.simulator.prompt import Prompt, media
+from warmline_cli.simulator.reading.thinking import is_damaged
+
+SET_BY_A_CACHE = {"systemInstruction", "tools", "toolConfig"}
+FIELDS = SET_BY_A_CACHE | {
+    *("model", "contents", "generationConfig", "safetySettings", "cachedContent"),
+    *("labels", "serviceTier", "store", "cacheControl", "continuationToken"),
+}
+
+Content = tuple[str, list[Json]]  # A role and its parts.
+
+
+def in_camel_case(fields: Json | None) -> Json:
+    """Google takes a field's name in either spelling, and null as unset."""
+    named = ((name, value) for name, value in (fields or {}).items() if value is not None)
+    return {re.sub("_(.)", lambda found: found[1].upper(), name): value for name, value in named}
+
+
+def generation_config(body: Json) -> Json:
+    return in_camel_case(in_camel_case(body).get("generationConfig"))
+
+
+def thinking_config(body: Json) -> Json:
+    return in_camel_case(generation_config(body).get("thinkingConfig"))
+
+
+def thinks(body: Json) -> bool:
+    return facts_for(body["model"]).signatures != "none" and thinking_config(body).get("thinkingBudget") != 0
+
+
+def read(body: Json, account: str) -> Prompt:
+    body = in_camel_case(body)
+    if unknown := body.keys() - FIELDS:
+        raise InvalidRequest(f'Invalid JSON payload received. Unknown name "{min(unknown)}".')
+    if "cachedContent" in body and body.keys() & SET_BY_A_CACHE:
+        raise InvalidRequest("cachedContent cannot be used with systemInstruction, tools or toolConfig.")
+    runs = groupby(body["contents"], lambda content: content.get("role") or "user")  # Each is one turn.
+    contents = [(role, [part for content in run for part in _parts(content)]) for role, run in runs]
+    _check_contents(contents)
+    _check_signatures(contents, are_required=facts_for(body["model"]).signatures == "required")
+
+    prompt = Prompt(account, body["model"], body.get("cachedContent"), body.get("toolConfig"))
+    for tool in body.get("tools") or ():
+        prompt.add("tools", dumps(tool))
+    for role, parts in [("system", _parts(body.get("systemInstruction") or {})), *contents]:
+        for part in parts:
+            prompt.add(role, _content(part))
+    return prompt
+
+
+def _parts(content: Json) -> list[Json]:
+    parts = content.get("parts") or []
+    return [in_camel_case(part) for part in ([parts] if isinstance(parts, dict) else parts)]
+
+
+def _content(part: Json) -> bytes:
+    if "text" in part:
+        return str.encode(part["text"])
+    if source := part.get("inlineData") or part.get("fileData"):
+        return media(source)
+    return dumps({name: value for name, value in part.items() if name != "thoughtSignature"})
+
+
+def _having(field: str, parts: list[Json]) -> list[Json]:
+    return [part for part in parts if field in part]
+
+
+def _check_contents(contents: list[Content]) -> None:
+    if not (contents and all(parts for _, parts in contents)):
+        raise InvalidRequest("contents and their parts must not be empty.")
+    if any(role not in ("user", "model", "function") for role, _ in contents):
+        raise InvalidRequest("Please use a valid role: user, model.")
+    for (_, earlier), (_, later) in pairwise([("user", []), *contents]):
+        if len(_having("functionCall", earlier)) != len(_having("functionResponse", later)):
+            raise InvalidRequest("Function calls must be followed by a response for each call.")
+
+
+def _check_signatures(contents: list[Content], *, are_required: bool) -> None:
+    """Since the newest question, the first call of each step needs its signature."""
+    is_current = are_required
+    for role, parts in reversed(contents):
+        if any(is_damaged(_decoded(part["thoughtSignature"])) for part in _having("thoughtSignature", parts)):
+            raise InvalidRequest("Corrupted thought signature.")
+        is_current &= role == "model" or bool(_having("functionResponse", parts))
+        calls = _having("functionCall", parts)
+        if is_current and calls and not calls[0].get("thoughtSignature"):
+            raise InvalidRequest("Function call is missing a thought_signature in functionCall parts.")
+
+
+def _decoded(signature: str) -> str:
+    try:
+        return urlsafe_b64decode(signature + "==").decode(errors="replace")
+    except ValueError:
+        raise InvalidRequest("thought_signature: Base64 decoding failed.") from None
