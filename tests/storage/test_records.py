@@ -1,4 +1,5 @@
 import asyncio
+import random
 
 import msgspec
 import pytest
@@ -69,6 +70,36 @@ async def test_concurrent_updates_all_survive(start_runtime, database_url):
 
     await asyncio.gather(*map(append, stores, "xyz"))
     await eventually(everyone_has_all)
+
+
+async def test_under_any_interleaving_exactly_what_began_after_the_last_erasure_is_kept(
+    start_runtime, database_url
+):
+    runtimes = [await start_runtime(database_url=database_url) for _ in range(2)]
+    stores, dice = [await open_notes(runtime) for runtime in runtimes], random.Random(7)
+    begun, saves, expected = [], [], set()
+
+    async def everyone_agrees():
+        texts = [(await store.of("ann")).get("a") or "" for store in stores]
+        return all(sorted(text.split()) == sorted(expected) for text in texts)
+
+    for step in range(240):
+        store, roll = dice.choice(stores), dice.random()
+        if step % 80 == 40:
+            await store.erase("ann")
+            expected.clear()
+        elif roll < 0.2:
+            saves.append(asyncio.create_task(store.save()))
+        elif roll < 0.6 or not begun:
+            begun.append((store, Scope("ann", generation=await store.erasures.catch_up()), (step + 40) // 80))
+        else:
+            store, scope, era = begun.pop(dice.randrange(len(begun)))
+            (await store.of("ann")).update(scope, "a", lambda text, n=step: f"{text or ''} {n}", FOREVER)
+            if era == (step + 40) // 80:
+                expected.add(str(step))
+    await asyncio.gather(*saves, *(store.save() for store in stores))
+    assert expected
+    await eventually(everyone_agrees)
 
 
 class Counts(msgspec.Struct):

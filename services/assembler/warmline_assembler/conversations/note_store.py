@@ -42,9 +42,10 @@ class NoteStore:
         runtime.sweep_every(600, self._sweep)
 
     async def load(self, tenant: str, prompt: Prompt, signatures: Mapping[int, str]) -> dict[int, list[Note]]:
-        # The second key is for notes that were filed under a signature alone, as the first release did.
+        # The first release filed notes under the signature alone, which tells nothing if it repeats.
+        are_unique = len(set(signatures.values())) == len(signatures)
         replies = {
-            index: (_key(signature, occasion_of(prompt, index)), _key(signature, b""))
+            index: (_key(signature, occasion_of(prompt, index)), _key(signature, b"") if are_unique else "")
             for index, signature in list(signatures.items())[-_MOST_REPLIES:]
         }
         theirs = (bound_notes.c.tenant == tenant) & bound_notes.c.signature.in_(
