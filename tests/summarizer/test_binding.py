@@ -52,7 +52,7 @@ def test_editing_any_message_that_the_writer_saw_voids_the_summary(at):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_deleting_any_turn_but_the_oldest_voids_the_summary(count):
-    for at in range(1, len(MESSAGES)):
+    for at in range(2, len(MESSAGES)):
         assert left_of(MESSAGES[:at] + MESSAGES[at + count :]) is None
 
 
@@ -68,11 +68,17 @@ def test_trimming_what_it_covers_keeps_the_summary(trimmed):
 
 
 def test_trimming_behind_an_opening_line_keeps_the_summary():
-    assert left_of(MESSAGES[:1] + MESSAGES[7:]) == [MESSAGES[0], MESSAGES[7], *MESSAGES[16:]]
+    assert left_of(MESSAGES[:1] + MESSAGES[7:]) == [MESSAGES[0], *MESSAGES[15:]]
 
 
-def test_trimming_past_what_it_covers_voids_the_summary():
-    assert left_of(MESSAGES[18:]) is None
+def test_trimming_past_what_it_covers_keeps_the_summary():
+    assert left_of(MESSAGES[18:]) == MESSAGES[18:]
+
+
+def test_an_opening_line_that_comes_with_trimming_keeps_the_summary():
+    opening = user("[Earlier messages were left out.]")
+
+    assert left_of([opening, *MESSAGES[7:]]) == [opening, *MESSAGES[15:]]
 
 
 def test_another_conversation_that_ends_alike_does_not_get_the_summary():

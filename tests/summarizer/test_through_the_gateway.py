@@ -172,8 +172,8 @@ async def test_a_chat_that_replays_bound_thinking_goes_on_after_a_compression(st
 
 async def test_an_idle_chat_is_summarised_while_its_cache_is_still_warm(start, model):
     gateway = await start(ttl="5m")
-    for turns in range(2, 19):  # Its user has always come back.
-        await turn(gateway, request(history_of(turns)), after=4000)
+    for turns in range(2, 19):  # Its user has always come back, for two turns at a time.
+        await turn(gateway, request(history_of(turns)), after=4000 if turns % 2 else 30)
     assert not summary_calls(model)
 
     response, received = await turn(gateway, request(history_of(19)), after=4000)
@@ -235,7 +235,18 @@ async def test_the_daily_digest_is_counted_in_stats(start, model, tmp_path):
     assert (await gateway.totals(key=""))["cost_usd"] == pytest.approx(spent, rel=0.01)
 
 
-async def test_a_history_that_does_not_fit_gets_a_retryable_error_and_then_a_summary(start, model):
+async def test_a_history_that_does_not_fit_is_summarised_and_answered(start, model):
+    gateway = await start(summaries={})
+    model.script(Fail(400, TOO_LONG))
+
+    response = await gateway.post(request(history_of(30)), headers=ASKING)
+
+    assert response.status_code == 200
+    assert "x-warmline-summary" in response.headers
+
+
+async def test_a_summary_that_takes_long_gets_a_retryable_error_meanwhile(start, model, monkeypatch):
+    monkeypatch.setattr("warmline_router.context.summaries._PATIENCE_SECONDS", 0)
     gateway, body = await start(summaries={}), request(history_of(30))
     model.script(Fail(400, TOO_LONG), stall := Stall())
 

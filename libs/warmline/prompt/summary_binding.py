@@ -1,26 +1,29 @@
 """Ties a summary to a history, and says which messages it stands in for.
 
 A summary holds for its owner, while the system text and every block that its writer was shown are still
-there, in order. Notes may come between the blocks, and the oldest may have been trimmed away. Whatever is
-left out goes as whole exchanges and whole tool rounds, so roles still alternate and every tool call keeps
-its result.
+there, in order. Notes may come between the blocks, and the oldest may have been trimmed away, or even all,
+and white space may differ. Whatever is left out goes as whole exchanges and whole tool rounds, so roles still
+alternate and every tool call keeps its result.
 """
 
 from collections.abc import Collection, Sequence
-from itertools import takewhile
+from hashlib import sha256
+from itertools import count, takewhile
 
 import msgspec
+from propcache.api import cached_property
 
 from warmline.jsonio import Json
-from warmline.prompt.blocks import THINKING_KINDS, Block, Prompt, parts_of, tokens_in
-from warmline.prompt.clauses import Clause, has_lost
+from warmline.prompt.blocks import THINKING_KINDS, Block, Prompt, digests_of, parts_of, tokens_in
+from warmline.prompt.clauses import Clause, clauses_in, has_lost
 from warmline.prompt.owner import Owner
 
-_DIGEST_BYTES = 32
+_DIGEST_BYTES, _LOOSE_BYTES = 32, 8
 # What is left of a trimmed history must be too much for another conversation to share.
 _TELLING_BLOCKS, _TELLING_TOKENS = 3, 200
-_LONGEST_DELETION = 2
-_NEWEST_BLOCKS = 24
+_OLDEST_BLOCKS, _NEWEST_BLOCKS = 8, 24
+_SHORTEST_TRAIL, _LONGEST_TRAIL = 10, 64  # In blocks.
+_BLOCKS_BETWEEN_TRAILS = 16
 
 
 class Binding(msgspec.Struct, frozen=True, gc=False):
@@ -33,6 +36,8 @@ class Binding(msgspec.Struct, frozen=True, gc=False):
     asides: frozenset[int]  # Shown blocks that may be notes, and so may have slid to a later place.
     owner: bytes = b""  # Its digest. The oldest summaries have only `named`.
     system: frozenset[Clause] = frozenset()  # What the writer saw of the client's system text.
+    loose: bytes = b""  # `shown` again, as digests that ignore white space.
+    trail: list[bytes] = []  # Its chat's latest blocks, by which that is known once `shown` is trimmed away.
 
     @property
     def last_shown(self) -> bytes:
@@ -60,11 +65,39 @@ class History:
         ]
         self.digests = [block.digest for block in self.blocks]
 
+    @cached_property
+    def _present(self) -> set[bytes]:
+        return set(self.digests)
+
+    @cached_property
+    def _answered(self) -> int:
+        """How many blocks there are ahead of the newest reply, which may yet be regenerated."""
+        places = reversed(range(len(self.blocks)))
+        return next((at for at in places if self.blocks[at].role == "assistant"), 0)
+
+    @property
+    def loose_anchor(self) -> bytes:
+        """Finds a summary after every message has changed its white space."""
+        return loose_digest(self.prompt, self.blocks[:_OLDEST_BLOCKS][-1]) if self.blocks else b""
+
+    def trail(self) -> list[bytes]:
+        blocks = self.blocks[: self._answered][-_LONGEST_TRAIL:]
+        while len(blocks) > _SHORTEST_TRAIL and tokens_in(blocks[1:]) >= 2 * _TELLING_TOKENS:
+            del blocks[0]
+        return [block.digest for block in blocks]
+
+    def has_left_behind(self, trail: list[bytes]) -> bool:
+        """The shorter a client keeps its history, the sooner a trail must be renewed."""
+        reach = min(_BLOCKS_BETWEEN_TRAILS, len(self.blocks) // 4) + len(trail)
+        recent = set(self.digests[: self._answered][-reach:])
+        return not trail or not recent.issuperset(trail)
+
     def bind(self, shown: int, cut: int, kept: Collection[int], system: frozenset[Clause]) -> Binding:
         """For a writer that saw `shown` blocks, and a summary of the messages before `cut` but `kept`."""
         covered = sum(block.message < cut for block in self.blocks)
+        blocks = self.blocks[: max(shown, covered + 1)]
         return Binding(
-            shown=b"".join(self.digests[: max(shown, covered + 1)]),
+            shown=digests_of(blocks),
             covered=covered,
             kept=frozenset(at for at, block in enumerate(self.blocks[:covered]) if block.message in kept),
             cut=self.blocks[covered].message,
@@ -73,37 +106,49 @@ class History:
             asides=frozenset(filter(self._may_be_note, range(covered, shown))),
             owner=self._owner.digest,
             system=system,
+            loose=b"".join(loose_digest(self.prompt, block) for block in blocks),
+            trail=self.trail(),
         )
 
-    def is_owner_of(self, binding: Binding) -> bool:
+    def _is_owner_of(self, binding: Binding) -> bool:
         if binding.owner:
             return binding.owner == self._owner.digest
         return not self._owner.session or binding.named in ("", self._owner.session)
 
     def carries_on(self, binding: Binding) -> bool:
         """Whether this is the conversation that a summary was written for, though it may have been edited."""
-        newest = set(_split(binding.shown[-_NEWEST_BLOCKS * _DIGEST_BYTES :]))
-        return self.is_owner_of(binding) and 2 * len(newest.intersection(self.digests)) > len(newest)
+        newest = _split(binding.shown[-_NEWEST_BLOCKS * _DIGEST_BYTES :])
+        is_same_line = self._has_most_of(newest) or self._is_on(binding.trail)
+        if not (is_same_line and self._is_owner_of(binding)):
+            return False
+        return 2 * len(binding.system & clauses_in(system_texts(self.prompt))) >= len(binding.system)
+
+    def lost_start_of(self, binding: Binding) -> bool:
+        return not self._has_most_of(_split(binding.shown[: _OLDEST_BLOCKS * _DIGEST_BYTES]))
 
     def lost_system_text_of(self, binding: Binding) -> bool:
         return has_lost(system_texts(self.prompt), binding.system)
 
     def replaced_by(self, binding: Binding) -> list[int] | None:
         """The messages to leave out, or `None` if the summary does not belong to this history."""
-        if not self.is_owner_of(binding) or self.lost_system_text_of(binding):
+        if not self._is_owner_of(binding) or self.lost_system_text_of(binding):
             return None
         joined = b"".join(self.digests)
         if joined.startswith(binding.shown) and self.blocks[binding.covered].message == binding.cut:
             return binding.replaced
         shown = _split(binding.shown)
-        places = self._follow(shown, binding.asides, 0, 0)
-        if places is None:
-            places = self._follow_trimmed(shown, binding)
+        places = self._find(shown, binding)
+        if places is None and self._is_on(binding.trail) and self._has_outlived(shown):
+            return []
+        if places is None and (respelled := self._respelled(shown, binding)) != shown:
+            places = self._find(respelled, binding)
         if places is None:
             return None
         free = {place for at, place in places.items() if at < binding.covered and at not in binding.kept}
         cut = self.blocks[max(free)].message + 1 if free else 0
-        return self.removable(cut, {block.message for at, block in enumerate(self.blocks) if at not in free})
+        kept = {block.message for at, block in enumerate(self.blocks) if at not in free}
+        gone = self.removable(cut, kept)
+        return gone if 1 in places else self._with_steady_opening(gone, kept)
 
     def removable(self, cut: int, kept: Collection[int]) -> list[int]:
         """The messages before `cut` that can go without breaking up what is `kept`."""
@@ -118,6 +163,49 @@ class History:
             if len(rounds) == len(exchange.rounds) and is_free(exchange.frame):
                 gone += exchange.frame
         return sorted(gone)
+
+    def _with_steady_opening(self, gone: list[int], kept: Collection[int]) -> list[int]:
+        """Trimming changes the reply to an opening line, so the last summarised one stays in its place."""
+        opening = exchanges_of(self.messages[: gone[0] + 1])[0].frame if gone else []
+        stay = [index for index in opening if index in kept]
+        if not stay or any(map(self._is_reply, stay)):
+            return gone
+        free = {*gone, *opening} - {*stay}
+        last = next(index for index in count(stay[-1]) if index + 1 not in free)
+        ends_exchange = self._is_reply(last) and not calls_tools(self.messages[last])
+        return sorted(free - {last}) if ends_exchange else gone
+
+    def _is_reply(self, index: int) -> bool:
+        return self.messages[index].get("role") == "assistant"
+
+    def _has_most_of(self, digests: list[bytes]) -> bool:
+        return 2 * len(self._present.intersection(digests)) > len(set(digests))
+
+    def _is_on(self, trail: list[bytes]) -> bool:
+        if not self._has_most_of(trail):
+            return False
+        wanted = set(trail)
+        return _is_telling({each.digest: each for each in self.blocks if each.digest in wanted}.values())
+
+    def _has_outlived(self, shown: list[bytes]) -> bool:
+        """Nothing that the writer saw is left, but for what a client repeats and the last block or two."""
+        newest = shown[-_NEWEST_BLOCKS:]
+        replies = {block.digest for block in self.blocks if block.role == "assistant"}
+        return not self._has_most_of(newest) and len(replies.intersection(newest)) < _TELLING_BLOCKS
+
+    def _respelled(self, shown: list[bytes], binding: Binding) -> list[bytes]:
+        """`shown`, as this history spells the blocks that differ only in white space."""
+        if not binding.loose:
+            return shown
+        loose = _split(binding.loose, _LOOSE_BYTES)
+        missing = {old: each for old, each in zip(shown, loose, strict=True) if old not in self._present}
+        known = set(shown)
+        new = (block for block in self.blocks if block.digest not in known)
+        spellings = {loose_digest(self.prompt, block): block.digest for block in new}
+        return [spellings.get(missing.get(old, b""), old) for old in shown]
+
+    def _find(self, shown: list[bytes], binding: Binding) -> dict[int, int] | None:
+        return self._follow(shown, binding.asides, 0, 0) or self._follow_trimmed(shown, binding)
 
     def _may_be_note(self, at: int) -> bool:
         """A turn that stands alone between two replies is no note."""
@@ -148,19 +236,18 @@ class History:
         head = sum(
             1 for _ in takewhile(lambda pair: pair[0].digest == pair[1], zip(opening, shown, strict=False))
         )
-        earliest = head + _LONGEST_DELETION + 1 if head else 1
-        resumes = self.digests[head : head + 2]
-        first = next(
-            (at for at in range(earliest, binding.covered + 1) if shown[at : at + 2] == resumes), None
-        )
-        if first is None or (places := self._follow(shown, binding.asides, first, head)) is None:
-            return None
-        if (
-            len(places) < _TELLING_BLOCKS
-            or tokens_in(self.blocks[at] for at in places.values()) < _TELLING_TOKENS
-        ):
-            return None
-        return {at: at for at in range(head)} | places
+        starts = [(head, head + 1)]
+        if not head and self.blocks and self.blocks[0].role != "assistant":
+            starts.append((1, _TELLING_BLOCKS))  # The client adds that line only once it trims.
+        for place, earliest in starts:
+            resumes = self.digests[place : place + 2]
+            for first in (at for at in range(earliest, len(shown)) if shown[at : at + 2] == resumes):
+                places = self._follow(shown, binding.asides, first, place)
+                if places and (
+                    _is_telling([self.blocks[at] for at in places.values()]) or self._is_on(binding.trail)
+                ):
+                    return {at: at for at in range(head)} | places
+        return None
 
 
 def system_texts(prompt: Prompt) -> list[str]:
@@ -175,6 +262,12 @@ def text_of(prompt: Prompt, block: Block) -> str:
         return ""
     content = prompt.messages[block.message]["content"]
     return content if isinstance(content, str) else str(content[block.part].get("text"))
+
+
+def loose_digest(prompt: Prompt, block: Block) -> bytes:
+    """Like the block's own, but shorter, and the same whatever its white space."""
+    words = " ".join([block.role, *text_of(prompt, block).split()])
+    return (sha256(words.encode()).digest() if block.kind == "text" else block.digest)[:_LOOSE_BYTES]
 
 
 def exchanges_of(messages: Sequence[Json]) -> list[Exchange]:
@@ -200,5 +293,9 @@ def calls_tools(message: Json) -> bool:
     return bool(message.get("tool_calls") or message.get("function_call"))
 
 
-def _split(digests: bytes) -> list[bytes]:
-    return [digests[at : at + _DIGEST_BYTES] for at in range(0, len(digests), _DIGEST_BYTES)]
+def _is_telling(blocks: Collection[Block]) -> bool:
+    return len(blocks) >= _TELLING_BLOCKS and tokens_in(blocks) >= _TELLING_TOKENS
+
+
+def _split(digests: bytes, size: int = _DIGEST_BYTES) -> list[bytes]:
+    return [digests[at : at + size] for at in range(0, len(digests), size)]

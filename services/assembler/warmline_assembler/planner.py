@@ -1,5 +1,7 @@
 """One request's whole plan: lay it out, learn from it, mark it, remember it. Only `memory` is changed."""
 
+from bisect import bisect_right
+
 import msgspec
 from msgspec.structs import replace
 
@@ -81,9 +83,11 @@ def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefi
         conversation.settings_seen = (*conversation.settings_seen[-2:], prefixes.settings)
     if earlier is None or not past.is_next_turn:
         return
-    seen = changes.with_history_change(
-        conversation.changes, unpack(earlier.history), past.history.ids, past.match.kept
-    )
+    compared = unpack(earlier.history), past.history.ids, past.match.kept
+    if layout.left_out and past.match.kept < len(compared[0]):
+        cut = bisect_right(turn.prompt.history, max(layout.left_out), key=lambda block: block.message)
+        compared = changes.past_summary(*compared[:2], min(cut, len(past.history.ids) - 1))
+    seen = changes.with_history_change(conversation.changes, *compared)
     if conversation.system.places != earlier.system.places:
         seen = replace(seen, head_changes=())  # Their cause has just been moved out of the way.
     elif conversation.shape[:3] != earlier.shape[:3]:

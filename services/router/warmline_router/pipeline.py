@@ -54,6 +54,9 @@ class Pipeline:
         request = turn.request
         try:
             reply = await self._send_until_accepted(turn)
+            if await self.summaries.make_room(turn, reply):
+                turn.step, turn.refusals, turn.status = await self.health.first_step(turn), 0, 0
+                reply = await self._send_until_accepted(turn)
             if not _is_stream(turn, reply):
                 yield await self._whole(turn, reply)
                 return
@@ -128,8 +131,8 @@ class Pipeline:
             body, turn.outcome = dialects.read_reply(
                 body, turn.route.dialect, turn.request.dialect, turn.gist.call_style
             )
-        elif retry_later := await self.summaries.overflow(turn, body):
-            return retry_later
+        elif turn.awaits_summary:
+            return self.summaries.retry_later(turn)
         elif turn.is_translated:
             body = dialects.translate_error(body, reply.status)
         await self._before_last_bytes(turn)

@@ -44,6 +44,7 @@ class Turn:
     context: GetContextResponse = field(default_factory=GetContextResponse)
     missed_layers: Sequence[Layer.ValueType] = ()
     lacks_summarizer: bool = False  # It did not answer, so `context` is from memory.
+    awaits_summary: bool = False  # It does not fit the model until one has been written.
     layout: AssembleResponse | None = None
     step: Step = field(default_factory=Step)
     refusals: int = 0

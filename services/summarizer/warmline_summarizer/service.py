@@ -4,7 +4,7 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.errors import Forbidden
-from warmline.models.prices import HIGHEST_RATIO
+from warmline.models.prices import HIGHEST_RATIO, LOWEST_RATIO
 from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt
 from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import History
@@ -61,18 +61,23 @@ class Summarizer(Editor):
         records = await self._store.of(caller.tenant)
         found = Found()
         if records.held:
-            found = find(History(prompt, Owner.of(prompt, request.options, request.headers)), records)
+            history = History(prompt, Owner.of(prompt, request.options, request.headers))
+            found = find(history, records)
+            if found.summary and not request.dry_run:
+                self._store.renew(caller, records, found.summary)
+                self._store.follow(caller, records, found.summary, history)
         conversation = self._compressor.conversation(prompt, request.route, found)
-        if summary := found.summary:
-            text = wording.fenced(summary.text)
+        if (summary := found.summary or found.voided) and (text := wording.served(found)):
             response.context.summary.CopyFrom(
                 AppliedSummary(id=summary.id, text=text, replaced_messages=found.replaced)
             )
-            response.binding = msgspec.msgpack.encode(summary.binding)
-            response.tokens_saved = conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
-            if not request.dry_run:
-                self._store.renew(caller, records, summary)
+            response.binding = msgspec.msgpack.encode(summary.binding) if found.summary else b""
+            response.tokens_saved = max(
+                0, conversation.tokens_replaced - len(text.encode()) // BYTES_PER_TOKEN
+            )
         response.fullness = fullness = conversation.fullness
+        if found.to_revise:
+            fullness = max(fullness, 1 / LOWEST_RATIO)  # Due, whatever the provider counts.
         if fullness * HIGHEST_RATIO < IDLE_FULLNESS:
             return
         if is_unasked_agent_loop(prompt, request.options):

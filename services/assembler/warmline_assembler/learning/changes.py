@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from warmline_assembler.conversations.records import Changes
+from warmline_assembler.conversations.records import Changes, common_start
 
 T = TypeVar("T")
 
@@ -21,6 +21,14 @@ def with_history_change(changes: Changes, before: "array[int]", now: "array[int]
     if lost > min(kept, _DEEPEST_NOTE) and not _has_moved_on(before, now, kept):
         return replace(changes, slides=_then(changes.slides, True), slides_after=kept)
     return replace(changes, slides=_then(changes.slides, False), depths=_then(changes.depths, lost))
+
+
+def past_summary(before: "array[int]", now: "array[int]", cut: int) -> tuple["array[int]", "array[int]", int]:
+    """Both histories from `now[cut]` on, and what they share there. Trimming ahead of that costs nothing."""
+    live = now[cut:]
+    tails = (before[at:] for at, block in enumerate(before) if block == live[0])
+    tail = max(tails, key=lambda tail: common_start(tail, live), default=before)
+    return tail, live, common_start(tail, live)
 
 
 def with_head_change(changes: Changes, kept: int | None) -> Changes:

@@ -15,9 +15,10 @@ from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
 from warmline.storage.erasures import Scope
+from warmline.upstreams.client import Reply
 from warmline.upstreams.overflow import is_overflow
 from warmline.v1.common_pb2 import AppliedSummary
-from warmline.v1.summarizer_pb2 import GetContextResponse
+from warmline.v1.summarizer_pb2 import CompressResponse, GetContextResponse
 from warmline_router import outgoing
 from warmline_router.background.upkeep import Upkeep, compress_request
 from warmline_router.messages import Response
@@ -28,7 +29,7 @@ from warmline_router.turn import Turn
 
 _REMEMBERED_BYTES = 32 << 20
 _REMEMBERED_SECONDS = 86_400
-_DECISION_SECONDS = 2.0  # The summarizer declines at once. A job that runs longer has been taken on.
+_PATIENCE_SECONDS = 45.0  # Proxies often give up on a silent request after a minute.
 _RETRY_HEADERS = {"content-type": "application/json", "retry-after": "20", "x-should-retry": "true"}
 _RETRY_MESSAGE = (
     "This conversation does not fit the model until Warmline has summarised it. Try again shortly."
@@ -77,7 +78,7 @@ class Summaries:
         key, summary = (turn.tenant, turn.session), turn.context.context.summary
         if turn.lacks_summarizer:
             return
-        if not summary.id:
+        if not turn.context.binding:
             self._seen.pop(key, None)
         elif (seen := self._seen.get(key)) and seen.id == summary.id:
             self._seen[key] = seen
@@ -91,31 +92,31 @@ class Summaries:
             if self._runtime.erasures.is_erased(seen.scope, session, seen.id):
                 self._seen.pop((tenant, session), None)
 
-    async def overflow(self, turn: Turn, error: bytes) -> Response | None:
-        """A retryable error in place of the upstream's, if a summary would make this request fit."""
-        if not (turn.layout and is_overflow(turn.status, error)):
-            return None
+    async def make_room(self, turn: Turn, reply: Reply) -> bool:
+        """Whether a refused request now has a summary, and is worth sending again."""
+        if not (reply.status >= 400 and turn.layout and is_overflow(reply.status, await reply.read())):
+            return False
         if turn.lacks_summarizer:
-            if not self._had_summary(turn):
-                return None
-        elif await self._is_declined(turn):
-            return None
+            turn.awaits_summary = self._had_summary(turn)
+            return False
+        request = compress_request(turn, token_ratio=0)
+        request.overflowed, request.body = True, turn.gist.body
+        response = CompressResponse(running=True)
+
+        async def compress() -> None:
+            nonlocal response
+            response = await self._upkeep.compress(request, turn.request.caller, turn.target.is_relay)
+
+        await asyncio.wait([self._runtime.spawn(compress())], timeout=_PATIENCE_SECONDS)
+        turn.awaits_summary = response.running
+        if response.compressed and turn.prompt:
+            await self.add_context(turn, turn.prompt, dry_run=False)
+        return response.compressed
+
+    def retry_later(self, turn: Turn) -> Response:
         return Response(
             503, dict(_RETRY_HEADERS), dialects.error_body(turn.request.dialect, 503, _RETRY_MESSAGE)
         )
-
-    async def _is_declined(self, turn: Turn) -> bool:
-        request = compress_request(turn, token_ratio=0)
-        request.overflowed, request.body = True, turn.gist.body
-        declined = False
-
-        async def compress() -> None:
-            nonlocal declined
-            response = await self._upkeep.compress(request, turn.request.caller, turn.target.is_relay)
-            declined = not (response.compressed or response.running)
-
-        await asyncio.wait([self._runtime.spawn(compress())], timeout=_DECISION_SECONDS)
-        return declined
 
     def _had_summary(self, turn: Turn) -> bool:
         assert turn.prompt is not None
@@ -138,7 +139,9 @@ class Summaries:
 
 def _bound(candidates: list[_Seen], history: History) -> AppliedSummary | None:
     present = set(history.digests)
-    likely = [seen for seen in candidates if seen.binding.last_shown in present]
+    likely = [
+        seen for seen in candidates if not present.isdisjoint([seen.binding.last_shown, *seen.binding.trail])
+    ]
     for seen in sorted(likely, key=lambda seen: seen.binding.covered, reverse=True):
         if (replaced := history.replaced_by(seen.binding)) is not None:
             return AppliedSummary(id=seen.id, text=seen.text, replaced_messages=replaced)

@@ -45,7 +45,12 @@ class Editor:
             raise InvalidRequest("text: a correction cannot be empty; delete the summary instead")
         newest = (await self._versions(request.session, caller))[0]
         correction = msgspec.structs.replace(
-            newest, id=secrets.token_hex(8), text=text, corrected=True, created_at=self._clock.now()
+            newest,
+            id=secrets.token_hex(8),
+            text=text,
+            corrected=True,
+            edits=newest.corrections.after_edit(newest.text, text),
+            created_at=self._clock.now(),
         )
         stored = await self._store.add(caller, correction, newest)
         with suppress(DatabaseDown):  # It serves from memory, and routers see it on the next turn.

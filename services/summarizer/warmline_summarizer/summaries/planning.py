@@ -88,7 +88,7 @@ class Plan:
     tokens_freed: int
 
 
-def plan_for(conversation: Conversation, history: History, lasting: int) -> Plan | None:
+def plan_for(conversation: Conversation, history: History, lasting: int, *, at_any_size: bool) -> Plan | None:
     """Cut ahead of the newest turns, and of any note that slides: it follows the first `lasting` blocks."""
     limits, ratio = conversation.limits, conversation.ratio
     ahead = _tokens_ahead(conversation)
@@ -96,11 +96,13 @@ def plan_for(conversation: Conversation, history: History, lasting: int) -> Plan
     cuts = [cut for cut in cuts if lasting and cut <= history.blocks[lasting - 1].message]
     if not cuts:
         return None
-    cut = next((cut for cut in cuts if (ahead[-1] - ahead[cut]) * ratio <= limits.recent), cuts[-1])
+    recent = min(limits.recent, ahead[-1] * ratio / 2)
+    cut = next((cut for cut in cuts if (ahead[-1] - ahead[cut]) * ratio <= recent), cuts[-1])
     # An opening that was replaced is what a trimming client has in front today, and will lose tomorrow.
     kept = ({0} - set(conversation.replaced)) | {block.message for block in conversation.documents}
     freed = round(sum(ahead[index + 1] - ahead[index] for index in history.removable(cut, kept)) * ratio)
-    return Plan(cut, kept, freed) if freed >= max(2 * limits.summary, limits.threshold // 8) else None
+    least = 1 if at_any_size else max(2 * limits.summary, limits.threshold // 8)
+    return Plan(cut, kept, freed) if freed >= least else None
 
 
 def pays_while_idle(

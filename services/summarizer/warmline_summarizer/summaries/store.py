@@ -5,17 +5,20 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from warmline.errors import NotFound
-from warmline.prompt.summary_binding import Binding
+from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
 from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, TenantRecords, records_table
+from warmline_summarizer.summaries.corrections import Corrections
 
 DAY = 86_400
 
 _VERSIONS_KEPT = 4
+_TRAIL_ANCHORS = 4
 _summaries, _pauses = records_table("summaries"), records_table("summary_pauses")
 
 
@@ -36,6 +39,18 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
     corrected: bool = False
     expires_at: float = 0.0
     hides_system: bool = False  # Its chat has lost system text before, so writers are no longer shown any.
+    edits: Corrections = Corrections()  # Its user's, to this summary and all before it.
+    outlives_history: bool = False  # It tells of turns that the client no longer sends.
+    has_served: bool = False  # Its chat went on for some turns without voiding it.
+
+    @property
+    def corrections(self) -> Corrections:
+        """The oldest corrected summaries do not say what was changed, so all of their text counts."""
+        return Corrections((self.text,)) if self.corrected and self.edits == Corrections() else self.edits
+
+    @property
+    def all_anchors(self) -> set[int]:
+        return set(map(hash, [*self.anchors, *self.binding.trail[-_TRAIL_ANCHORS:]]))
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -56,7 +71,7 @@ class Store:
             _summaries,
             Summary,
             limit=limit,
-            anchors_of=lambda summary: map(hash, summary.anchors),
+            anchors_of=lambda summary: summary.all_anchors,
             parts_of=lambda summary: (summary.session, summary.id, *summary.earlier),
         )
         self._pauses = Records(runtime, _pauses, Pause, limit=limit, parts_of=lambda pause: [pause.session])
@@ -73,9 +88,20 @@ class Store:
         until = self._runtime.clock.now() + self._lifetime
         if summary.expires_at < until - DAY:
             for key in (*reversed(summary.earlier), summary.id):
-                records.update(
-                    scope, key, lambda each: each and msgspec.structs.replace(each, expires_at=until), until
-                )
+                records.update(scope, key, lambda each: each and replace(each, expires_at=until), until)
+
+    def follow(
+        self, scope: Scope, records: TenantRecords[Summary], summary: Summary, history: History
+    ) -> None:
+        """Every few turns, note where a summary's chat has got to."""
+        old = summary.binding.trail
+        if (summary.has_served and not history.has_left_behind(old)) or (trail := history.trail()) == old:
+            return
+
+        def moved_on(each: Summary | None) -> Summary | None:
+            return each and replace(each, binding=replace(each.binding, trail=trail), has_served=True)
+
+        records.update(scope, summary.id, moved_on, records.held[summary.id].expires_at)
 
     async def add(self, scope: Scope, summary: Summary, after: Summary | None) -> Summary:
         """Store the successor of `after`, unless that has been erased or corrected in the meantime."""
@@ -85,14 +111,12 @@ class Store:
             if not records.get(after.id) or any(each.earlier[0] == after.id for each in corrections):
                 raise Superseded("the summary was changed in the meantime")
             earlier = [after.id, *after.earlier]
-            summary = msgspec.structs.replace(summary, earlier=earlier[: _VERSIONS_KEPT - 1])
+            summary = replace(summary, earlier=earlier[: _VERSIONS_KEPT - 1])
             for key in earlier[_VERSIONS_KEPT - 1 :]:
                 records.delete(scope, key)
         serial = max((each.serial for _, each in records.items()), default=0) + 1
         until = self._runtime.clock.now() + self._lifetime
-        records.put(
-            scope, summary.id, msgspec.structs.replace(summary, serial=serial, expires_at=until), until
-        )
+        records.put(scope, summary.id, replace(summary, serial=serial, expires_at=until), until)
         await _save_if_possible(self._summaries)
         if (stored := records.get(summary.id)) is None:
             raise Superseded("the summary was erased in the meantime")

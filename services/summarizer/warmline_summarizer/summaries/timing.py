@@ -1,6 +1,7 @@
 """Whether a summary may be written now, and how long to wait when one has come to nothing."""
 
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, Urgency
+from warmline_summarizer.summaries.finding import Found
 from warmline_summarizer.summaries.store import DAY, Pause, Summary
 
 _FIRST_BACKOFF_SECONDS = 60
@@ -12,11 +13,11 @@ def reason_to_wait(
     request: CompressRequest,
     urgency: Urgency.ValueType,
     pause: Pause | None,
-    previous: Summary | None,
-    voided: Summary | None,
+    found: Found,
+    latest: Summary | None,
     now: float,
 ) -> str:
-    """Empty if a summary is due. `previous` holds for this history; `voided` did until it was edited."""
+    """Empty if a summary is due. `latest` is the newest of the session, whether or not it holds."""
     # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
     if (
         pause
@@ -24,16 +25,23 @@ def reason_to_wait(
         and (pause.failures or not request.overflowed)
     ):
         return "backing off after a failure" if pause.failures else "its user paused summaries"
-    if request.history_shifts and previous is None:
+    if request.overflowed:
+        return ""
+    if request.history_shifts and not found.newest:
         return "the history keeps shifting"
-    if voided and voided.rewrites and not request.overflowed:
-        wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, voided.rewrites, 7 * DAY)
-        if now < voided.created_at + wait:
+    if latest and rewrites_after(latest, found) > 1:
+        wait = _growing(_FIRST_REWRITE_WAIT_SECONDS, latest.rewrites, 7 * DAY)
+        if now < latest.created_at + wait:
             return "the history keeps changing under its summaries"
     is_idle = request.HasField("return_chance")
-    if request.overflowed or urgency == URGENCY_NOW or (urgency and is_idle):
+    if found.to_revise or urgency == URGENCY_NOW or (urgency and is_idle):
         return ""
     return "no summary is due"
+
+
+def rewrites_after(latest: Summary | None, found: Found) -> int:
+    """How many summaries in a row were voided before they were of use."""
+    return 0 if latest is None or latest is found.summary or latest.has_served else latest.rewrites + 1
 
 
 def backoff_seconds(failures: int) -> float:

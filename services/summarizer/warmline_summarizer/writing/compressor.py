@@ -21,6 +21,7 @@ from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer.configuration import summary_endpoint
 from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.summaries.corrections import Corrections
 from warmline_summarizer.summaries.finding import Found, find
 from warmline_summarizer.summaries.planning import Conversation, Limits, Plan, plan_for
 from warmline_summarizer.summaries.policy import (
@@ -30,7 +31,7 @@ from warmline_summarizer.summaries.policy import (
     urgency_at,
 )
 from warmline_summarizer.summaries.store import Pause, Store, Summary, Superseded, of_session
-from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait
+from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait, rewrites_after
 from warmline_summarizer.writing import wording
 from warmline_summarizer.writing.job import Job
 from warmline_summarizer.writing.model import Endpoint
@@ -56,7 +57,7 @@ class Compressor:
 
     def conversation(self, prompt: Prompt, route: Route, found: Found, ratio: float = 1) -> Conversation:
         limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
-        added = self._daily.text + (wording.fenced(found.summary.text) if found.summary else "")
+        added = self._daily.text + wording.served(found)
         return Conversation(prompt, limits, found.replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
 
     async def compress(self, request: CompressRequest, caller: Caller) -> CompressResponse:
@@ -74,7 +75,7 @@ class Compressor:
         history = History(prompt, Owner.of(prompt, request.options, headers))
         if not is_known_chat(request):  # A summary, even a void one, shows that it once was.
             found = find(history, await self._store.of(caller.tenant))
-            if not (found.summary or found.voided):
+            if not found.newest:
                 return CompressResponse(reason="it has not been seen to grow as a chat does")
         session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
         name = self._store.name_of(caller.tenant, session)
@@ -98,36 +99,33 @@ class Compressor:
     ) -> CompressResponse:
         records = await self._store.of(caller.tenant)
         found = find(history, records)
-        previous, ratio = found.summary, believable(request.token_ratio)
-        conversation = self.conversation(history.prompt, request.route, found, ratio)
-        if request.overflowed:  # Whatever is listed for the model, its window is smaller than this prompt.
-            window = min(conversation.limits.window, round(conversation.tokens_sent * conversation.ratio))
-            conversation = replace(
-                conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
-            )
+        conversation = self._as_measured(request, history.prompt, found)
         pause = await self._store.pause_of(caller.tenant, session)
-        newest = next(iter(of_session(records, session)), None)
-        voided = newest if newest is not previous else None
-        urgency = urgency_at(conversation.fullness * ratio, self._settings)
-        if reason := reason_to_wait(request, urgency, pause, previous, voided, self._runtime.clock.now()):
+        latest = next(iter(of_session(records, session)), None)
+        urgency = urgency_at(conversation.fullness * conversation.ratio, self._settings)
+        if reason := reason_to_wait(request, urgency, pause, found, latest, self._runtime.clock.now()):
             return CompressResponse(reason=reason)
 
         async def save(text: str, binding: Binding, anchors: list[bytes]) -> Summary:
-            now, rewrites = self._runtime.clock.now(), voided.rewrites + 1 if voided else 0
+            after = found.newest
             summary = Summary(
                 secrets.token_hex(8),
                 session,
                 text,
                 binding,
                 anchors,
-                now,
-                rewrites=rewrites,
+                self._runtime.clock.now(),
+                rewrites=rewrites_after(latest, found),
                 hides_system=job.hides_system,
+                edits=after.corrections if after else Corrections(),
+                outlives_history=bool(
+                    after and (after.outlives_history or history.lost_start_of(after.binding))
+                ),
             )
-            return await self._store.add(caller, summary, after=found.voided or previous)
+            return await self._store.add(caller, summary, after)
 
         job = Job(self._runtime, request, endpoint, conversation, history, found, save)
-        if (plan := plan_for(conversation, history, job.lasting)) is None:
+        if (plan := plan_for(conversation, history, job.lasting, at_any_size=bool(found.to_revise))) is None:
             return CompressResponse(reason="too little could be summarised")
         if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
             return CompressResponse(reason="it is not expected to pay")
@@ -139,6 +137,16 @@ class Compressor:
         with suppress(DatabaseDown):  # The reservation then stands.
             await self.budget.settle(caller.tenant, likely, job.spent_usd)
         return response
+
+    def _as_measured(self, request: CompressRequest, prompt: Prompt, found: Found) -> Conversation:
+        conversation = self.conversation(prompt, request.route, found, believable(request.token_ratio))
+        if not request.overflowed:
+            return conversation
+        # Whatever is listed for the model, its window is smaller than this prompt.
+        window = min(conversation.limits.window, round(conversation.tokens_sent * conversation.ratio))
+        return replace(
+            conversation, limits=Limits.of(self._settings.summaries, max(window, _SMALLEST_WINDOW))
+        )
 
     async def _run(
         self, job: Job, plan: Plan, caller: Caller, session: str, pause: Pause | None

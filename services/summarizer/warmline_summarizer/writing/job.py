@@ -41,22 +41,27 @@ class Job:
         """`save` stores a text with its binding and its anchors."""
         self.calls: list[ModelCall] = []
         self._runtime, self._request, self._endpoint, self._save = runtime, request, endpoint, save
-        self._conversation, self._history, self._previous = conversation, history, found.summary
+        self._conversation, self._history, self._previous = (
+            conversation,
+            history,
+            found.to_revise or found.summary,
+        )
         self._limits, self._settings = conversation.limits, runtime.settings.summaries
         self._model = self._settings.model or conversation.prompt.model
         self._known_model = self._settings.model or request.route.known_model or self._model
         self._window = context_window(self._model) if self._settings.model else self._limits.window
         # System text that keeps changing would void one summary after another.
-        self.hides_system = any(
-            each.hides_system or history.lost_system_text_of(each.binding)
-            for each in filter(None, (found.summary, found.voided))
-        )
+        self.hides_system = found.lost_system_text or bool(found.newest and found.newest.hides_system)
+        self._instruction = wording.instruction(self._limits.summary, found)
+        self._is_revision = found.to_revise is not None
+        # The assembler's view of what lasts is then about the cache, and says little about the turns.
+        self._is_uncached = request.overflowed or request.history_shifts
 
     @cached_property
     def prefix(self) -> Prompt | None:
         """What the provider has cached of this turn, and will still be there on the next."""
         request = self._request
-        if not request.sent_body or request.overflowed:
+        if not request.sent_body or self._is_uncached:
             return None
         sent = Prompt.parse(request.sent_body, request.route.dialect)
         return sent.first(min(request.lasting_blocks or len(sent.blocks), len(sent.blocks)))
@@ -64,9 +69,8 @@ class Job:
     @cached_property
     def lasting(self) -> int:
         """How many of the history's blocks are in that prefix. Its last message may be there in part."""
-        messages = (
-            self._request.lasting_messages if self._request.lasting_blocks else len(self._history.messages)
-        )
+        is_told = self._request.lasting_blocks and not self._is_uncached
+        messages = self._request.lasting_messages if is_told else len(self._history.messages)
         in_prefix = {block.digest for block in self.prefix.history} if self.prefix else set()
         surely = messages - 1 if self.prefix else messages
         places = (
@@ -103,7 +107,9 @@ class Job:
 
     async def run(self, plan: Plan) -> Summary:
         if prefix := self._cached_prefix(plan):
-            prompt = requests.on_cached_prefix(prefix, self._known_model, self._limits.summary)
+            prompt = requests.on_cached_prefix(
+                prefix, self._known_model, self._limits.summary, self._instruction
+            )
             seen = clauses_in(system_texts(prefix)) & clauses_in(system_texts(self._history.prompt))
             with suppress(TooLong):
                 return await self._keep(await self._ask(prompt), plan, self.lasting, seen)
@@ -114,7 +120,12 @@ class Job:
         prefix = self.prefix
         if prefix is None or self._settings.model or not requests.allows_prose(prefix.fields):
             return None
-        if self.hides_system or not prefix.messages or requests.has_open_tool_call(prefix.messages):
+        if (
+            self.hides_system
+            or self._is_revision
+            or not prefix.messages
+            or requests.has_open_tool_call(prefix.messages)
+        ):
             return None
         unseen = {
             block.digest
@@ -155,7 +166,7 @@ class Job:
 
     def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
         like: Json = {} if self._settings.upstream else (self.prefix or self._conversation.prompt).fields
-        text = wording.transcript_request(record, transcript, self._limits.summary)
+        text = wording.transcript_request(record, transcript, self._instruction)
         return requests.standalone(
             self._model, self._endpoint.route.dialect, text, 2 * self._limits.summary, like
         )
@@ -190,4 +201,4 @@ class Job:
         # The first outlives any trimming; the second is more likely to be this conversation's alone.
         runs = (blocks[binding.covered :], blocks[-_ANCHOR_BLOCKS:])
         anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs if run})
-        return await self._save(text, binding, anchors)
+        return await self._save(text, binding, [*anchors, self._history.loose_anchor])

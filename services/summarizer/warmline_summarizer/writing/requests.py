@@ -18,13 +18,13 @@ _SHORTEST_REPLY_LIMIT = 1024
 _THINKING_TOKENS = 8000
 
 
-def on_cached_prefix(prefix: Prompt, known_model: str, summary_tokens: int) -> Prompt:
+def on_cached_prefix(prefix: Prompt, known_model: str, summary_tokens: int, instruction: str) -> Prompt:
     """The instruction gets a turn of its own, so that no cached message changes and roles still alternate."""
     pause = [] if prefix.messages[-1].get("role") == "assistant" else [_say("assistant", wording.PAUSE)]
     fields = {name: value for name, value in prefix.fields.items() if name not in _REPLY_FIELDS}
     return prefix.with_(
         fields=fields | reply_limit(prefix.fields, prefix.dialect, known_model, 2 * summary_tokens),
-        messages=[*prefix.messages, *pause, _say("user", wording.instruction(summary_tokens))],
+        messages=[*prefix.messages, *pause, _say("user", instruction)],
     )
 
 
