@@ -4,7 +4,8 @@ import grpc
 import pytest
 from click.testing import CliRunner
 
-from tests.summarizer.chats import Chat
+from tests.summarizer.chats import Chat, history_of
+from tests.summarizer.test_through_the_gateway import request, summary_calls
 from tests.support import MASTER_KEY, START, eventually
 from warmline.clock import Clock
 from warmline.v1 import summarizer_pb2 as pb
@@ -14,8 +15,8 @@ from warmline_cli.simulator import Stall
 
 
 async def call(chat, method, **fields):
-    request = getattr(pb, f"{method}Request")(**fields)
-    return await getattr(chat.stub, method)(request, metadata=chat.metadata)
+    asked = getattr(pb, f"{method}Request")(**fields)
+    return await getattr(chat.stub, method)(asked, metadata=chat.metadata)
 
 
 async def record_of(chat):
@@ -94,10 +95,37 @@ async def test_a_bad_correction_is_refused_and_the_summary_stays(chat, text):
     assert "Record 1." in await record_of(chat)
 
 
+async def test_compress_can_be_told_to_write_at_once(start_summarizer, model):
+    chat = Chat(await start_summarizer(router={"daily_budget_usd": 0}), model, turns=6)
+
+    assert not (await chat.compress()).compressed
+    assert (await chat.compress(now=True, turns_watched=0)).compressed
+
+
 class TestCommandLine:
     @pytest.fixture
     def clock(self):
         return Clock()
+
+    async def test_it_has_a_short_chat_summarised_once(self, start_gateway, model, tmp_path):
+        gateway, named = await start_gateway(model), {"x-warmline-session": "diary"}
+
+        async def ask():
+            arguments = ["now", "diary", "--data-dir", str(tmp_path)]
+            env = {"WARMLINE_MASTER_KEY": MASTER_KEY}
+            return not (
+                await asyncio.to_thread(CliRunner().invoke, summary_command, arguments, env=env)
+            ).exit_code
+
+        async def uses_summary():
+            response = await gateway.post(request(history_of(8)), headers=named)
+            await gateway.settle()
+            return "x-warmline-summary" in response.headers
+
+        assert not await uses_summary()
+        await eventually(ask)
+        await eventually(uses_summary)
+        assert len(summary_calls(model)) == 1
 
     async def test_it_edits_the_summaries_of_a_running_summarizer(self, chat, tmp_path):
         async def run(*words, typed=None):

@@ -1,4 +1,4 @@
-"""`warmline summary`: read, correct, undo and delete summaries."""
+"""`warmline summary`: ask for, read, correct, undo and delete summaries."""
 
 from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ _tenant = click.option("--tenant", help="Needed only if several tenants have a s
 
 @click.group()
 def summary() -> None:
-    """Read, correct, undo and delete summaries (BP3).
+    """Ask for, read, correct, undo and delete summaries (BP3).
 
     SESSION is a session's name, or the id of one of its summaries.
     """
@@ -105,16 +105,35 @@ def delete(session: str, tenant: str | None, **flags: Any) -> None:
     click.echo(f"Summaries erased: {erased}.")
 
 
+@summary.command()
+@_session
+@_tenant
+@storage_options
+def now(session: str, tenant: str | None, **flags: Any) -> None:
+    """Summarise a session after its next request, whatever its size."""
+    from warmline.v1.summarizer_pb2 import SummariseNowRequest
+
+    _call("summarise_now", SummariseNowRequest(session=session), tenant, flags)
+    click.echo("Noted; the summary is written after the session's next request.")
+
+
 def _call(method: str, request: Any, tenant: str | None, flags: dict[str, Any]) -> Any:
+    from warmline.auth import Caller
+    from warmline_assembler.service import Assembler
     from warmline_summarizer.summaries.editor import Editor
 
     async def call(runtime: "Runtime") -> Any:
         editor = Editor(runtime)
-        match [each for each in await editor.callers(request.session) if tenant in (None, each.tenant)]:
+        callers = await editor.callers(request.session)
+        if not callers:
+            callers = list(map(Caller, await Assembler(runtime).tenants_with(request.session)))
+        match [each for each in callers if tenant in (None, each.tenant)]:
             case [caller]:
                 return await getattr(editor, method)(request, caller)
             case []:
-                raise click.ClickException("that session has no summary; see `warmline summary list`")
+                raise click.ClickException(
+                    "that session has no summary, and is not known; see the log or `warmline summary list`"
+                )
         raise click.ClickException("several tenants have a session of that name; choose one with --tenant")
 
     return run_with_runtime(flags, call)

@@ -66,6 +66,10 @@ class RecordTable(Generic[T]):
         which = {"tenant": tenant, "after": after, "writer": writer}
         return await self._runtime.database.run_briefly(lambda sql: sql.execute(self._news, which).all())
 
+    async def tenants(self) -> Sequence[str]:
+        having = sa.select(self._table.c.tenant).where(self._table.c.sealed.is_not(None)).distinct()
+        return await self._runtime.database.run(lambda sql: sql.scalars(having).all())
+
     def open(self, tenant: str, row: Row | None) -> T | None:
         """A damaged record, or one of another release's shape, reads as missing and is learned again."""
         if row is None or row.sealed is None:

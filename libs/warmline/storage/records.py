@@ -169,6 +169,9 @@ class Records(Generic[T]):
             await records.loading.run(partial(self._load, records))
         return records
 
+    async def tenants(self) -> Sequence[str]:
+        return await self._table.tenants()
+
     async def erase(self, tenant: str, *parts: str) -> int:
         """Delete these parts' records for good, or without any the tenant's. Raises if SQL cannot confirm."""
         await self.save()

@@ -122,6 +122,7 @@ class GetContextResponse(_message.Message):
     NOW_FROM_RATIO_FIELD_NUMBER: _builtins.int
     IDLE_FROM_RATIO_FIELD_NUMBER: _builtins.int
     WITHHELD_FIELD_NUMBER: _builtins.int
+    ASKING_SESSIONS_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
@@ -142,6 +143,10 @@ class GetContextResponse(_message.Message):
     def daily_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelCall]:
         """Daily digests that this process has not yet reported. They belong to the operator, not to this tenant."""
 
+    @_builtins.property
+    def asking_sessions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If the assembler names one of these sessions, a summary is wanted after this turn. See SummariseNow."""
+
     def __init__(
         self,
         *,
@@ -154,10 +159,11 @@ class GetContextResponse(_message.Message):
         now_from_ratio: _builtins.float | None = ...,
         idle_from_ratio: _builtins.float | None = ...,
         withheld: _builtins.str = ...,
+        asking_sessions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "context", b"context", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_from_ratio: _TypeAlias = _typing.Literal["idle_from_ratio"]  # noqa: Y015
     _WhichOneofArgType__idle_from_ratio: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio"]  # noqa: Y015
@@ -230,6 +236,7 @@ class CompressRequest(_message.Message):
     OVERFLOWED_FIELD_NUMBER: _builtins.int
     TURNS_WATCHED_FIELD_NUMBER: _builtins.int
     HEADERS_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """As given to GetContext."""
     sent_body: _builtins.bytes
@@ -250,6 +257,8 @@ class CompressRequest(_message.Message):
     """The provider refused this history as too long. It is summarised in chunks, whatever the threshold."""
     turns_watched: _builtins.int
     """The assembler's, from the same turn. If set, a chat must have been seen to grow, or ask for summaries."""
+    now: _builtins.bool
+    """Write it at once, whatever the threshold, a pause or the daily budget say."""
     @_builtins.property
     def route(self) -> _common_pb2.Route: ...
     @_builtins.property
@@ -279,10 +288,11 @@ class CompressRequest(_message.Message):
         overflowed: _builtins.bool = ...,
         turns_watched: _builtins.int | None = ...,
         headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        now: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "options", b"options", "return_chance", b"return_chance", "route", b"route", "turns_watched", b"turns_watched"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "body", b"body", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio", "turns_watched", b"turns_watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "body", b"body", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "now", b"now", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio", "turns_watched", b"turns_watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__return_chance: _TypeAlias = _typing.Literal["return_chance"]  # noqa: Y015
     _WhichOneofArgType__return_chance: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance"]  # noqa: Y015
@@ -294,6 +304,45 @@ class CompressRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__turns_watched) -> _WhichOneofReturnType__turns_watched | None: ...
 
 Global___CompressRequest: _TypeAlias = CompressRequest  # noqa: Y015
+
+@_typing.final
+class SummariseNowRequest(_message.Message):
+    """Names a session to summarise."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    """A session, or the id of one of its summaries."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummariseNowRequest: _TypeAlias = SummariseNowRequest  # noqa: Y015
+
+@_typing.final
+class SummariseNowResponse(_message.Message):
+    """The wish has been noted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummariseNowResponse: _TypeAlias = SummariseNowResponse  # noqa: Y015
 
 @_typing.final
 class CompressResponse(_message.Message):

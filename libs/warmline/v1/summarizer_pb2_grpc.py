@@ -46,6 +46,11 @@ class SummarizerServiceStub:
                 request_serializer=warmline_dot_v1_dot_summarizer__pb2.CompressRequest.SerializeToString,
                 response_deserializer=warmline_dot_v1_dot_summarizer__pb2.CompressResponse.FromString,
                 _registered_method=True)
+        self.SummariseNow = channel.unary_unary(
+                '/warmline.v1.SummarizerService/SummariseNow',
+                request_serializer=warmline_dot_v1_dot_summarizer__pb2.SummariseNowRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_summarizer__pb2.SummariseNowResponse.FromString,
+                _registered_method=True)
         self.RefreshDaily = channel.unary_unary(
                 '/warmline.v1.SummarizerService/RefreshDaily',
                 request_serializer=warmline_dot_v1_dot_summarizer__pb2.RefreshDailyRequest.SerializeToString,
@@ -97,6 +102,14 @@ class SummarizerServiceServicer:
     def Compress(self, request, context):
         """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
         time: other calls return at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SummariseNow(self, request, context):
+        """Has a session summarised after its next request, whatever its size: no transcript is stored, so nothing
+        can be written sooner. A caller that has the body can call Compress with `now` instead.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,6 +177,11 @@ def add_SummarizerServiceServicer_to_server(servicer, server):
                     servicer.Compress,
                     request_deserializer=warmline_dot_v1_dot_summarizer__pb2.CompressRequest.FromString,
                     response_serializer=warmline_dot_v1_dot_summarizer__pb2.CompressResponse.SerializeToString,
+            ),
+            'SummariseNow': grpc.unary_unary_rpc_method_handler(
+                    servicer.SummariseNow,
+                    request_deserializer=warmline_dot_v1_dot_summarizer__pb2.SummariseNowRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_summarizer__pb2.SummariseNowResponse.SerializeToString,
             ),
             'RefreshDaily': grpc.unary_unary_rpc_method_handler(
                     servicer.RefreshDaily,
@@ -256,6 +274,33 @@ class SummarizerService:
             '/warmline.v1.SummarizerService/Compress',
             warmline_dot_v1_dot_summarizer__pb2.CompressRequest.SerializeToString,
             warmline_dot_v1_dot_summarizer__pb2.CompressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SummariseNow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.SummarizerService/SummariseNow',
+            warmline_dot_v1_dot_summarizer__pb2.SummariseNowRequest.SerializeToString,
+            warmline_dot_v1_dot_summarizer__pb2.SummariseNowResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,10 @@ class SummarizerServiceStub:
     """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
     time: other calls return at once.
     """
+    SummariseNow: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.SummariseNowRequest, _summarizer_pb2.SummariseNowResponse]
+    """Has a session summarised after its next request, whatever its size: no transcript is stored, so nothing
+    can be written sooner. A caller that has the body can call Compress with `now` instead.
+    """
     RefreshDaily: _grpc.UnaryUnaryMultiCallable[_summarizer_pb2.RefreshDailyRequest, _summarizer_pb2.RefreshDailyResponse]
     """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
     Fails with UNAVAILABLE, and keeps the old text, if a source or the digest fails.
@@ -67,6 +71,10 @@ class SummarizerServiceAsyncStub(SummarizerServiceStub):
     Compress: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.CompressRequest, _summarizer_pb2.CompressResponse]  # type: ignore[assignment]
     """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
     time: other calls return at once.
+    """
+    SummariseNow: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.SummariseNowRequest, _summarizer_pb2.SummariseNowResponse]  # type: ignore[assignment]
+    """Has a session summarised after its next request, whatever its size: no transcript is stored, so nothing
+    can be written sooner. A caller that has the body can call Compress with `now` instead.
     """
     RefreshDaily: _aio.UnaryUnaryMultiCallable[_summarizer_pb2.RefreshDailyRequest, _summarizer_pb2.RefreshDailyResponse]  # type: ignore[assignment]
     """Rebuilds BP2 from its sources, unless they and the date are as they were at the last refresh.
@@ -104,6 +112,16 @@ class SummarizerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_summarizer_pb2.CompressResponse, _abc.Awaitable[_summarizer_pb2.CompressResponse]]:
         """Writes the session's next summary, and returns when that has ended. One job runs for a session at a
         time: other calls return at once.
+        """
+
+    @_abc_1.abstractmethod
+    def SummariseNow(
+        self,
+        request: _summarizer_pb2.SummariseNowRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_summarizer_pb2.SummariseNowResponse, _abc.Awaitable[_summarizer_pb2.SummariseNowResponse]]:
+        """Has a session summarised after its next request, whatever its size: no transcript is stored, so nothing
+        can be written sooner. A caller that has the body can call Compress with `now` instead.
         """
 
     @_abc_1.abstractmethod

@@ -122,6 +122,14 @@ class Assembler:
             records += await self._prompts.erase(tenant) + await self._daily_texts.erase(tenant)
         return ForgetResponse(records=records)
 
+    async def tenants_with(self, session: str) -> list[str]:
+        """For the command line, whose user knows a session from the log, and not its tenant."""
+        return [
+            tenant
+            for tenant in await self._conversations.tenants()
+            if any(each.session == session for _, each in (await self._conversations.of(tenant)).items())
+        ]
+
     def _turn(self, request: pb.AssembleRequest, caller: Caller) -> Turn:
         settings, route, headers = self._runtime.settings, request.route, dict(request.headers)
         prompt = _prompt_of(request)

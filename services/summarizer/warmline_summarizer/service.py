@@ -59,6 +59,7 @@ class Summarizer(Editor):
         self, response: pb.GetContextResponse, request: pb.GetContextRequest, prompt: Prompt, caller: Caller
     ) -> None:
         records = await self._store.of(caller.tenant)
+        response.asking_sessions.extend(await self._store.asking_sessions(caller.tenant))
         found = Found()
         if records.held:
             history = History(prompt, Owner.of(prompt, request.options, request.headers))

@@ -54,6 +54,7 @@ class Upkeep:
         """Plans what comes after a turn that was answered with this layout."""
         context, ratio = turn.context, believable(observed.token_ratio)
         is_due = context.HasField("now_from_ratio") and ratio >= context.now_from_ratio
+        is_due |= turn.session in context.asking_sessions
         when_idle = not is_due and context.HasField("idle_from_ratio") and ratio >= context.idle_from_ratio
         for prefix in observed.prefixes:
             summary = (

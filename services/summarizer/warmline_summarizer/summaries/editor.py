@@ -1,4 +1,4 @@
-"""What users can do with their summaries: read, correct, undo and delete them."""
+"""What users can do with their summaries: ask for, read, correct, undo and delete them."""
 
 import secrets
 from contextlib import suppress
@@ -15,6 +15,8 @@ from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
 from warmline_summarizer.summaries.store import DAY, Pause, Store, Summary, newest_first, of_session
 
 _LONGEST_CORRECTION_BYTES = 64 << 10
+_LONGEST_SESSION = 1024
+_ASKING_SECONDS = 30 * DAY
 
 
 class Editor:
@@ -56,6 +58,14 @@ class Editor:
         with suppress(DatabaseDown):  # It serves from memory, and routers see it on the next turn.
             await self._store.withdraw(caller.tenant, [newest.id, *newest.earlier])
         return pb.CorrectSummaryResponse(summary=_described(stored))
+
+    async def summarise_now(self, request: pb.SummariseNowRequest, caller: Caller) -> pb.SummariseNowResponse:
+        if not 0 < len(request.session) <= _LONGEST_SESSION:
+            raise InvalidRequest(f"session: a name of at most {_LONGEST_SESSION} characters is required")
+        known = (await self._store.of(caller.tenant)).get(request.session)
+        session, until = known.session if known else request.session, self._clock.now() + _ASKING_SECONDS
+        await self._store.pause(caller, Pause(session, until, is_asking=True))
+        return pb.SummariseNowResponse()
 
     async def undo_summary(self, request: pb.UndoSummaryRequest, caller: Caller) -> pb.UndoSummaryResponse:
         newest, *older = await self._versions(request.session, caller)

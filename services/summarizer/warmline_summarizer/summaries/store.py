@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 import msgspec
-import sqlalchemy as sa
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from warmline.errors import NotFound
@@ -19,6 +19,7 @@ DAY = 86_400
 
 _VERSIONS_KEPT = 4
 _TRAIL_ANCHORS = 4
+_MOST_TENANTS = 10_000
 _summaries, _pauses = records_table("summaries"), records_table("summary_pauses")
 
 
@@ -41,7 +42,7 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
     hides_system: bool = False  # Its chat has lost system text before, so writers are no longer shown any.
     edits: Corrections = Corrections()  # Its user's, to this summary and all before it.
     outlives_history: bool = False  # It tells of turns that the client no longer sends.
-    has_served: bool = False  # Its chat went on for some turns without voiding it.
+    has_served: bool = False  # Its chat went on without voiding it.
 
     @property
     def corrections(self) -> Corrections:
@@ -59,6 +60,7 @@ class Pause(msgspec.Struct, frozen=True):
     session: str
     until: float
     failures: int = 0
+    is_asking: bool = False  # The opposite: until then, its user wants one with the next request.
 
 
 class Store:
@@ -75,13 +77,14 @@ class Store:
             parts_of=lambda summary: (summary.session, summary.id, *summary.earlier),
         )
         self._pauses = Records(runtime, _pauses, Pause, limit=limit, parts_of=lambda pause: [pause.session])
+        # Spares most requests a query.
+        self._asking: TTLCache[str, list[str]] = TTLCache(_MOST_TENANTS, ttl=1)
 
     async def of(self, tenant: str) -> TenantRecords[Summary]:
         return await self._summaries.of(tenant)
 
     async def tenants(self) -> Sequence[str]:
-        having = sa.select(_summaries.c.tenant).where(_summaries.c.sealed.is_not(None)).distinct()
-        return await self._runtime.database.run(lambda sql: sql.scalars(having).all())
+        return await self._summaries.tenants()
 
     def renew(self, scope: Scope, records: TenantRecords[Summary], summary: Summary) -> None:
         """Put off the expiry of a summary and its fallbacks, with at most one write a day."""
@@ -136,12 +139,19 @@ class Store:
         await self._summaries.save()
         await self._runtime.erasures.erase(tenant, ids, lambda _: None)
 
+    async def asking_sessions(self, tenant: str) -> list[str]:
+        if (sessions := self._asking.get(tenant)) is None:
+            pauses = (await self._pauses.of(tenant)).items()
+            sessions = self._asking[tenant] = [each.session for _, each in pauses if each.is_asking]
+        return sessions
+
     async def pause_of(self, tenant: str, session: str) -> Pause | None:
         return (await self._pauses.of(tenant)).get(self.name_of(tenant, session))
 
     async def pause(self, scope: Scope, pause: Pause) -> None:
         records = await self._pauses.of(scope.tenant)
         records.put(scope, self.name_of(scope.tenant, pause.session), pause, pause.until + DAY)
+        self._asking.pop(scope.tenant, None)
         await _save_if_possible(self._pauses)
 
     def name_of(self, tenant: str, session: str) -> str:

@@ -18,6 +18,8 @@ def reason_to_wait(
     now: float,
 ) -> str:
     """Empty if a summary is due. `latest` is the newest of the session, whether or not it holds."""
+    if request.now:
+        return ""
     # An overflowing chat is unusable without a summary, so its user's pause does not hold that back.
     if (
         pause

@@ -70,14 +70,12 @@ class Compressor:
         headers = request.headers or request.provider_headers
         if not takes_summaries(prompt, request.options, headers, self._settings):
             return CompressResponse(reason="this client is left alone")
-        if is_unasked_agent_loop(prompt, request.options):
-            return CompressResponse(reason="an agent loop is left alone")
         history = History(prompt, Owner.of(prompt, request.options, headers))
-        if not is_known_chat(request):  # A summary, even a void one, shows that it once was.
-            found = find(history, await self._store.of(caller.tenant))
-            if not found.newest:
-                return CompressResponse(reason="it has not been seen to grow as a chat does")
         session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
+        if (pause := await self._store.pause_of(caller.tenant, session)) and pause.is_asking:
+            request.now = True
+        if not request.now and (reason := await self._why_left_alone(request, caller, history)):
+            return CompressResponse(reason=reason)
         name = self._store.name_of(caller.tenant, session)
         busy = CompressResponse(reason="another job is writing it", running=True)
         if name in self._running:
@@ -93,6 +91,14 @@ class Compressor:
                 return await self._compress(request, caller, session, history, endpoint)
         finally:
             self._running.discard(name)
+
+    async def _why_left_alone(self, request: CompressRequest, caller: Caller, history: History) -> str:
+        if is_unasked_agent_loop(history.prompt, request.options):
+            return "an agent loop is left alone"
+        # A summary, even a void one, shows that it once was seen to grow.
+        if is_known_chat(request) or find(history, await self._store.of(caller.tenant)).newest:
+            return ""
+        return "it has not been seen to grow as a chat does"
 
     async def _compress(
         self, request: CompressRequest, caller: Caller, session: str, history: History, endpoint: Endpoint
@@ -125,12 +131,16 @@ class Compressor:
             return await self._store.add(caller, summary, after)
 
         job = Job(self._runtime, request, endpoint, conversation, history, found, save)
-        if (plan := plan_for(conversation, history, job.lasting, at_any_size=bool(found.to_revise))) is None:
+        if (
+            plan := plan_for(
+                conversation, history, job.lasting, at_any_size=request.now or bool(found.to_revise)
+            )
+        ) is None:
             return CompressResponse(reason="too little could be summarised")
+        if request.now or request.overflowed:  # Asked for, or part of answering the request.
+            return await self._run(job, plan, caller, session, pause)
         if request.HasField("return_chance") and not job.pays(plan, request.return_chance):
             return CompressResponse(reason="it is not expected to pay")
-        if request.overflowed:  # It is part of answering the request.
-            return await self._run(job, plan, caller, session, pause)
         if not await self.budget.reserve(caller.tenant, likely := job.likely_usd(plan)):
             return CompressResponse(reason=BUDGET_SPENT)
         response = await self._run(job, plan, caller, session, pause)
