@@ -117,7 +117,10 @@ async def summarising_gateway(start_gateway, **settings):
 
 async def test_a_long_chat_is_summarised_after_its_turn_and_the_next_says_so(start_gateway):
     gateway = await summarising_gateway(start_gateway)
-    assert "x-warmline-summary" not in (await gateway.post(long_chat(41))).headers
+    assert (
+        "x-warmline-summary"
+        not in (await gateway.post(long_chat(41), headers={"x-warmline-compaction": "on"})).headers
+    )
     await gateway.settle()
     assert gateway.provider.usages[1].read > 75_000
     assert "x-warmline-summary" in (await gateway.post(long_chat(42))).headers
@@ -129,7 +132,7 @@ async def test_an_idle_chat_is_summarised_once_just_before_its_cache_expires(sta
     gateway = await summarising_gateway(start_gateway, idle_compaction=is_on, keep_warm=is_on)
     for turns in (32, 33, 34):
         await gateway.runtime.advance_to(gateway.runtime.clock.now() + 100)
-        await gateway.post(long_chat(turns))
+        await gateway.post(long_chat(turns), headers={"x-warmline-compaction": "on"})
     await gateway.runtime.advance_to(START + DAY)
     later = [each for each in gateway.provider.received[3:] if len(each.body["messages"]) > 1]
     assert [(each.at - START, each.usage.read > 60_000) for each in later] == [(580, True)] * is_on
