@@ -11,7 +11,7 @@ from warmline_assembler.conversations.clients import is_side_request
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import common_start, id_of, id_of_all, unpack
 from warmline_assembler.layout.steps import Injected, Layout, lay_out
-from warmline_assembler.learning import changes, timing
+from warmline_assembler.learning import changes, feedback, timing
 from warmline_assembler.markers import strategy, unread
 from warmline_assembler.markers.draft import Draft, landmarks
 from warmline_assembler.markers.entries import Forecast, Prefixes, forecast, with_entries
@@ -113,6 +113,8 @@ def _remember(draft: Draft, expected: Forecast, opening: str) -> None:
     shared = [each for each in expected.entries if each.blocks <= marks.shared]
     prompt_history.entries = with_entries(prompt_history.entries, shared)
     conversation.entries = with_entries(conversation.entries, expected.entries)
+    if draft.turn.prices.may_ping:
+        prompt_history.ping_credit += feedback.ping_earnings(prefixes, draft.turn.prices, draft.turn.now)
     conversation.opening = opening
     conversation.tokens, conversation.lasting_tokens = prefixes.all_tokens, prefixes.tokens(marks.lasting)
     conversation.lasting_history = len(draft.turn.prompt.history) - (end - max(marks.lasting, marks.head))

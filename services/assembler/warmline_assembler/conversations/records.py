@@ -27,6 +27,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     used_at: float
     lifetime: int
     ttl: Ttl.ValueType
+    lapses_at: float = 0.0  # When it would have expired but for pings, if it has had any since its last use.
 
     @property
     def expires_at(self) -> float:
@@ -102,6 +103,7 @@ class PromptHistory(msgspec.Struct, omit_defaults=True, gc=False):
     unread: tuple[Entry, ...] = ()
     unread_openings: tuple[Entry, ...] = ()
     lost_reads: LostReads = LostReads()
+    ping_credit: float = 0.0  # What pings have earned, less what they cost, in plain input tokens.
     token_ratio: float = 1.0
     shuffles_tools: bool = False
     served_by: str = ""

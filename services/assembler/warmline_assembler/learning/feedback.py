@@ -15,10 +15,12 @@ from warmline_assembler.learning import changes, timing
 from warmline_assembler.learning.gaps import chance_by
 from warmline_assembler.learning.verdicts import Expectation
 from warmline_assembler.markers.costs import CachePrices, Outlook, ping_pays
+from warmline_assembler.markers.entries import Prefixes
 
 _PLAUSIBLE_RATIOS = (0.4, 3.0)
 _CALIBRATING_TOKENS = 500
 _FIRST_REST, _LONGEST_REST = 16, 256  # In requests.
+_PING_SHARE = 0.02  # Of the bill, which pings may lose beyond what they have won.
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -82,6 +84,17 @@ def _count_lost_read(prompt: PromptHistory, receipt: Receipt, usage: Usage, now:
         prompt.lost_reads = LostReads(model, lost.count + 1, now, rest)
 
 
+def ping_earnings(prefixes: Prefixes, prices: CachePrices, now: float) -> float:
+    """What a request credits to pings: the rewrite that they spared it, and a share of its bill."""
+    read = prefixes.tokens(prefixes.warm_end)
+    earned = _PING_SHARE * (prefixes.all_tokens - read * (1 - prices.read))
+    if (hit := prefixes.warm.get(prefixes.warm_end)) and hit.ttl in prices.offers:
+        unaided = (end for end, entry in prefixes.warm.items() if not 0 < entry.lapses_at <= now)
+        spared = read - prefixes.tokens(max(unaided, default=0))
+        earned += spared * (prices.offers[hit.ttl].price - prices.read)
+    return earned
+
+
 def warm_prefixes(memory: Memory, receipt: Receipt, prices: CachePrices, now: float) -> list[WarmPrefix]:
     """The longest shared entry and the longest of the conversation's own, among those that this call used."""
     theirs = (entry for entry in memory.conversation.entries if entry.prefix in receipt.entries)
@@ -103,7 +116,8 @@ def reviewed(
     if entry is None or (not prefix.shared and memory.conversation.seen_at > entry.used_at):
         return None
     if pinged_at:
-        renewed = entry = replace(entry, used_at=pinged_at)
+        renewed = entry = replace(entry, used_at=pinged_at, lapses_at=entry.lapses_at or entry.expires_at)
+        memory.prompt_history.ping_credit -= entry.tokens * prices.read
         _revise(memory, lambda each: renewed if each.prefix == renewed.prefix else each)
     return _described(memory, entry, prices, now, shared=prefix.shared) if entry.expires_at > now else None
 
@@ -132,11 +146,23 @@ def _described(memory: Memory, entry: Entry, prices: CachePrices, now: float, *,
         tokens=entry.tokens,
         used_at=entry.used_at,
         expires_at=entry.expires_at,
-        worth_ping=ping_pays(
+        worth_ping=_has_credit(memory, entry)
+        and ping_pays(
             prices, Outlook(outlook.next_gap, outlook.later_gaps, survival, burden), entry.ttl, idle
         ),
         return_chance=1 - (1 - outlook.next_gap[-1]) / max(still_away, 1e-9),
     )
+
+
+def _has_credit(memory: Memory, entry: Entry) -> bool:
+    """Pings are bets, so their losses are capped.
+
+    A chat may also stake the price of the prefix, since one return repays that. An agent may not: its bill
+    is nearly all reads, and a few idle hours would outweigh it.
+    """
+    conversation = memory.conversation
+    is_agent = conversation.after_tool_call.waits > conversation.after_reply.waits
+    return memory.prompt_history.ping_credit > (0 if is_agent else -entry.tokens)
 
 
 def _kept_warm_anyway(memory: Memory, entry: Entry) -> int:

@@ -12,8 +12,9 @@ that saving is worth more than its price.
 from collections.abc import Iterator, Mapping
 
 import msgspec
+from msgspec.structs import replace
 
-from warmline.v1.common_pb2 import Ttl
+from warmline.v1.common_pb2 import TTL_1H, Ttl
 from warmline_assembler.learning.gaps import EDGES, Gaps, chance_by
 
 _MOST_CERTAIN = 0.99  # Every conversation ends.
@@ -42,27 +43,31 @@ class Outlook(msgspec.Struct, frozen=True):
     survival: float = 1.0  # The chance that the next request still starts with them.
     ping_burden: float = 1.0  # A ping reads the whole prefix: this many tokens for each that it keeps.
 
+    def chance_of_hit(self, seconds: float) -> float:
+        return self.survival * _MOST_CERTAIN * chance_by(self.next_gap, seconds)
+
 
 def write_gains(prices: CachePrices, outlook: Outlook) -> Gains:
-    """What a write at each lifetime is expected to save over sending the token plain."""
-    worth = _worth_of_warmth(prices, outlook)
-    return {
-        ttl: max(
-            chance * worth[ttl] - pings for chance, pings in _holds(prices, outlook, outlook.next_gap, offer)
-        )
-        - (offer.price - 1 + _MARGIN)
-        for ttl, offer in prices.offers.items()
+    """What a write at each lifetime is expected to save over sending the token plain.
+
+    Only the hour counts on pings. Five minutes would need twelve times as many, and lose all if they stop.
+    """
+    worth = _worth_of_warmth(replace(prices, may_ping=False), outlook)
+    savings = {
+        ttl: outlook.chance_of_hit(offer.lifetime) * worth[ttl] for ttl, offer in prices.offers.items()
     }
+    if prices.may_ping and (hour := prices.offers.get(TTL_1H)):
+        pinged = _worth_of_warmth(prices, outlook)[TTL_1H]
+        holds = _holds(prices, outlook, outlook.next_gap, hour)
+        savings[TTL_1H] = max(savings[TTL_1H], *(chance * pinged - pings for chance, pings in holds))
+    return {ttl: savings[ttl] - (offer.price - 1 + _MARGIN) for ttl, offer in prices.offers.items()}
 
 
 def ping_pays(prices: CachePrices, outlook: Outlook, ttl: Ttl.ValueType, idle: float) -> bool:
     """Whether to renew an entry that would expire `idle` seconds after its last real use."""
     if not prices.may_ping or ttl not in prices.offers:
         return False
-    worth, already = (
-        _worth_of_warmth(prices, outlook)[ttl],
-        outlook.survival * chance_by(outlook.next_gap, idle),
-    )
+    worth, already = _worth_of_warmth(prices, outlook)[ttl], outlook.chance_of_hit(idle)
     holds = _holds(prices, outlook, outlook.next_gap, prices.offers[ttl], idle)
     return any((chance - already) * worth > pings > 0 for chance, pings in holds)
 

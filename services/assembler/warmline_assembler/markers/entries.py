@@ -73,7 +73,7 @@ def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> 
     reached = [
         position for position in prefixes.warm if any(0 <= marker - position <= reach for marker in markers)
     ]
-    hit = replace(prefixes.warm[max(reached)], used_at=now) if reached else None
+    hit = replace(prefixes.warm[max(reached)], used_at=now, lapses_at=0.0) if reached else None
     position = hit.blocks if hit else 0
     usage, written = Usage(read_tokens=prefixes.tokens(position)), []
     for marker, ttl in sorted(markers.items()):
