@@ -116,3 +116,38 @@ async def test_a_tidy_openai_client_keeps_its_strings(start_bench):
 
     assert all(isinstance(message["content"], str) for message in sent[-1].body["messages"])
     assert sent[-1].read_share > 0.9 and sent[0].body["prompt_cache_key"] == sent[-1].body["prompt_cache_key"]
+
+
+def marking_the_newest(history, **marker):
+    return [*LONG, *history[:-1], user([text(history[-1]["content"], **marker)])]
+
+
+SELF_MARKING = {
+    "system and newest": lambda _, history: request(
+        [text(PERSONA, **MARK)], marking_the_newest(history, **MARK)
+    ),
+    "system alone": lambda _, history: request([text(PERSONA, **MARK)], [*LONG, *history]),
+    "top level": lambda _, history: request(PERSONA, [*LONG, *history], **MARK),
+}
+
+
+@pytest.mark.parametrize("habit", SELF_MARKING.values(), ids=SELF_MARKING)
+async def test_a_client_whose_five_minutes_keep_expiring_gets_the_hour(bench, habit):
+    sent = await bench.chat(8, habit, after=900)
+
+    assert "1h" not in sent[1].ttls and set(sent[-1].ttls) == {"1h"} and "cache_control" not in sent[-1].body
+    assert all(each.read_share > 0.9 for each in sent[5:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit", "gap"),
+    [({"ttl": "5m"}, pb.TTL_1H, 900), ({}, pb.TTL_5M, 900), ({}, pb.TTL_1H, 60), ({}, pb.TTL_1H, 20_000)],
+)
+async def test_a_clients_five_minutes_stay_where_an_hour_is_ruled_out_or_no_use(
+    start_bench, settings, limit, gap
+):
+    bench = await start_bench(**settings)
+    bench.route = pb.Route(max_ttl=limit)
+    sent = await bench.chat(8, SELF_MARKING["system and newest"], after=gap)
+
+    assert not any(pb.EDIT_ADDED_MARKERS in each.layout.edits for each in sent)

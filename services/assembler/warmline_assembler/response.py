@@ -71,8 +71,8 @@ def _marked(draft: Draft, added: Markers) -> tuple[Prompt, bool]:
         options = {"mode": "explicit"} | (prompt.fields.get("prompt_cache_options") or {})
         fields = prompt.fields | {"prompt_cache_options": options}
         return with_markers(prompt, added, field).with_(fields=fields), True
-    if notes and (automatic := marker_of(prompt.fields)):
-        # Left at the top level, the client's marker would land on our notes.
+    if (notes or len(prompt.blocks) in added) and (automatic := marker_of(prompt.fields)):
+        # Left at the top level, the client's marker would land on our notes, or clash with our lifetime.
         added = {markable_by(prompt, max(draft.marks.survival), turn.rules): automatic} | added
         prompt = prompt.with_(fields=without_marker(prompt.fields))
     if not added:

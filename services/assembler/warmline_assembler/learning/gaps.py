@@ -52,6 +52,10 @@ class GapCounts(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """Count a whole wait whose beginning was not counted."""
         return self.began(now - gap).ended(gap, now)
 
+    def between(self, shortest: float, longest: float) -> float:
+        """How many gaps outlasted the one time, and not the other."""
+        return sum(self.returns[bisect_left(EDGES, shortest) + 1 : bisect_left(EDGES, longest) + 1])
+
     def gaps(self, belief: Gaps, weight: float, now: float, most_young: float = math.inf) -> Gaps:
         """`belief` counts as `weight` observations. Young waits beyond `most_young` count as lost."""
         if not self.waits:

@@ -16,6 +16,7 @@ from warmline_assembler.pins import can_prefer_provider
 from warmline_assembler.turn import Turn
 
 _WORTH_OF_CHOICE = 0.3
+_TELLING_PAUSES = 2  # One is a coffee.
 _CLIENT_SLACK_MESSAGES = 6  # A client that marks this near the end is doing well enough.
 
 
@@ -24,9 +25,12 @@ def added_markers(draft: Draft) -> Markers:
     if not draft.reaches_minimum:
         return {}
     own, slots = own_markers(prompt)
-    if not turn.rules.marker_field or not turn.prices.offers or _manages_well(prompt, own, marks):
+    if not turn.rules.marker_field or not turn.prices.offers:
         return {}
     prices = _without_unpinned_hour(turn, draft.memory)
+    lengthened = _lengthened(draft, prices, own)
+    if _manages_well(prompt, own, marks):
+        return lengthened
     longest = max(prices.offers)
     if turn.classic:
         wanted = _classic_wishes(prompt, marks, min(longest, turn.fixed_ttl or TTL_5M))
@@ -38,7 +42,27 @@ def added_markers(draft: Draft) -> Markers:
         )
     placed = ((markable_by(prompt, position, turn.rules), min(ttl, longest)) for position, ttl in wanted)
     large_enough = (wish for wish in placed if prefixes.tokens(wish[0]) >= turn.rules.profile.min_tokens)
-    return admitted(large_enough, own, slots, longest)
+    return lengthened | admitted(large_enough, own | lengthened, slots, longest)
+
+
+def _lengthened(draft: Draft, prices: CachePrices, own: Markers) -> Markers:
+    """An hour's markers in place of the client's own, where those keep expiring between its turns."""
+    turn, marks, prefixes = draft.turn, draft.marks, draft.prefixes
+    short = [position for position, ttl in own.items() if ttl == TTL_5M and position <= marks.lasting]
+    if not short or turn.fixed_ttl == TTL_5M or not {TTL_5M, TTL_1H} <= prices.offers.keys():
+        return {}
+    hit = prefixes.warm.get(prefixes.warm_end)
+    pauses = draft.memory.prompt_history.after_reply.between(
+        prices.offers[TTL_5M].lifetime, prices.offers[TTL_1H].lifetime
+    )
+    if pauses < _TELLING_PAUSES or (hit and hit.ttl == TTL_5M):  # Such a hit caps what is written on it.
+        return {}
+    if any(markable_by(draft.layout.prompt, position, turn.rules) != position for position in short):
+        return {}
+    survival = max(chance for position, chance in marks.survival.items() if position >= max(short))
+    gains = _gains(draft, prices, survival, is_shared=False)
+    is_cheaper = turn.fixed_ttl == TTL_1H or gains[TTL_1H] > max(0, gains[TTL_5M])
+    return dict.fromkeys(short, TTL_1H) if is_cheaper else {}
 
 
 def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
