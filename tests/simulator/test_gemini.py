@@ -5,7 +5,7 @@ import pytest
 from google import genai
 from google.genai import errors, types
 
-from warmline_cli.simulator import Fail, Reply, SimulatedProvider, StreamError, ToolCall
+from warmline_cli.simulator import Fail, Reply, StreamError, ToolCall
 
 MODEL, LONG = "gemini-3-pro", "word " * 2500
 SEARCHES = Reply(
@@ -13,17 +13,6 @@ SEARCHES = Reply(
 )
 FOUND = [types.Part.from_function_response(name="search", response={"found": True})] * 2
 HELLO = {"contents": [{"parts": [{"text": "Hello"}]}]}
-
-
-@pytest.fixture
-def provider():
-    return SimulatedProvider()
-
-
-@pytest.fixture
-def url(provider):
-    with provider.serving_in_thread() as url:
-        yield url
 
 
 @pytest.fixture
