@@ -1,12 +1,13 @@
 """Measures how often each profile accepts pairs of texts that do, or do not, mean the same.
 
-    python bench/semantic_quality.py pairs.tsv ...
+    python bench/semantic_quality.py bench/semantic_chinese.tsv ...
 
 A file is UTF-8 and tab-separated, without quoting, under the header `text_a`, `text_b`, `same` (1 or 0).
+The Chinese pairs beside this script were written and labelled by a model.
 """
 
 import csv
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import click
@@ -43,9 +44,11 @@ def main(files: tuple[Path, ...], model: str) -> None:
     embed = cache(Embedder(model).embed)
 
     def accepts(profile: str, a: str, b: str) -> bool:
-        if embed(a) is None or embed(b) is None:
+        passes = partial(MATCHERS[profile].accepts, read(a), read(b))
+        # The verifier is far quicker than the model, and rules most pairs out.
+        if not passes(1.0) or embed(a) is None or embed(b) is None:
             return a == b
-        return MATCHERS[profile].accepts(read(a), read(b), float(embed(a) @ embed(b)))
+        return passes(float(embed(a) @ embed(b)))
 
     table = Table("File", "Profile", "Part", "Recall", "Negatives accepted")
     for path in files:

@@ -17,11 +17,17 @@ def embedder():
 
     model = AnswerSettings().embedding_model
     try:
-        return Embedder(model)
+        loaded = Embedder(model)
     except LocalEntryNotFoundError:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"{model} is not downloaded, and the Hugging Face Hub cannot be reached")
+    with pytest.MonkeyPatch.context() as patch:  # Loading takes seconds, so every replica shares this one.
+        patch.setattr(
+            "warmline_answers.semantic.cache.Embedder",
+            lambda name: loaded if name == model else Embedder(name),
+        )
+        yield loaded
 
 
 @pytest.fixture

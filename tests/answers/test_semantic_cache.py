@@ -13,6 +13,7 @@ from warmline_answers.semantic.embedder import Embedder
 pytestmark = pytest.mark.usefixtures("embedder")
 
 ASKED, REWORDED = "How do I reset my password?", "Can you tell me how to reset my password"
+ENGLISH_MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
 async def test_a_rewording_hits_on_another_replica_until_it_is_forgotten(start_replica, database_url):
@@ -71,10 +72,19 @@ async def test_the_verifier_picks_the_right_one_of_several_near_questions(start_
     assert await client.answer("How can I book a train from Milan to Paris?", profile="faq") is None
 
 
+async def test_a_chinese_rewording_hits_but_not_a_near_miss_or_a_translation(start_replica):
+    client = await (await start_replica()).with_model_loaded()
+    await client.teach("从北京到上海的高铁要多久？", "五小时。", profile="faq")
+    await client.teach(ASKED, "Use the link.", profile="faq")
+
+    assert await client.answer("請問北京到上海的高鐵需要多長時間", profile="faq") == "五小时。"
+    assert await client.answer("从上海到北京的高铁要多久？", profile="faq") is None
+    assert await client.answer("如何重置我的密码？", profile="faq") is None
+
+
 async def test_what_the_model_cannot_judge_gets_exact_matches_only(start_replica):
     client = await (await start_replica()).with_model_loaded()
     for question in (
-        "如何重置我的密码？",
         "Wie kann ich mein Passwort ändern?",
         "How do I " + "go on and " * 99,
     ):
@@ -88,13 +98,19 @@ def test_a_downloaded_model_loads_without_the_hub(embedder, monkeypatch):
     assert Embedder(AnswerSettings().embedding_model).version == embedder.version
 
 
+def test_saved_weights_give_the_vectors_of_their_onnx_export(tmp_path):
+    for name in ("tokenizer.json", "config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name))
+    saved, exported = Embedder(str(tmp_path)), Embedder(ENGLISH_MODEL)
+
+    assert saved.embed(ASKED) == pytest.approx(exported.embed(ASKED), abs=1e-5)
+    assert exported.embed("如何重置我的密码？") is None
+
+
 async def test_a_model_from_a_folder_never_uses_another_models_vectors(start_replica, tmp_path):
     (tmp_path / "model/onnx").mkdir(parents=True)
-    for name, source in (
-        ("tokenizer.json", "tokenizer.json"),
-        ("onnx/model.onnx", "onnx/model_quantized.onnx"),
-    ):
-        (tmp_path / "model" / name).symlink_to(hf_hub_download(AnswerSettings().embedding_model, source))
+    for name in ("tokenizer.json", "onnx/model.onnx"):
+        (tmp_path / "model" / name).symlink_to(hf_hub_download(ENGLISH_MODEL, name))
     old = await (await start_replica()).with_model_loaded()
     new = await (await start_replica(embedding_model=str(tmp_path / "model"))).with_model_loaded()
     await old.teach(ASKED, "Use the link.", profile="faq")

@@ -11,6 +11,7 @@ Profile = Literal["exact", "faq", "code", "creative"]
 PROFILES: tuple[Profile, ...] = ("exact", "faq", "code", "creative")
 SEMANTIC_PROFILES = ("faq", "code")
 MOST_TAGS = 16
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def profile_named(name: str) -> Profile:
@@ -56,6 +57,6 @@ class AnswerSettings(Section):
     wait_seconds: Annotated[float, Field(gt=0, le=540)] = 300
     """The longest wait for a leader. At most 540, to end before `Lookup`'s deadline."""
 
-    embedding_model: str = "Xenova/all-MiniLM-L6-v2"
-    """A Hugging Face name or a folder, with `tokenizer.json` and a mean-pooled `onnx/model.onnx`. The
-    thresholds suit the default."""
+    embedding_model: str = DEFAULT_EMBEDDING_MODEL
+    """A Hugging Face name or a folder, with `tokenizer.json` and a mean-pooled `onnx/model.onnx`, or a folder
+    copied from the default. The thresholds suit the default."""

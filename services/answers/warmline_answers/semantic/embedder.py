@@ -9,40 +9,53 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from warmline.errors import Misconfigured
+from warmline.settings.answers import DEFAULT_EMBEDDING_MODEL
+from warmline_answers.semantic.bert import Bert
 from warmline_answers.semantic.wording import read
+from warmline_answers.semantic.wording.parts import Language
 
 Vector = NDArray[np.float32]
 
 # Sentence models are trained on short texts. Cutting a longer one would hide the end from the comparison.
 _MAX_TOKENS = 256
 _MAX_CHARACTERS = 2000
+_ONNX, _SAFETENSORS = "onnx/model.onnx", "model.safetensors"
 
 
 class Embedder:
     """Every method blocks, so call them off the event loop."""
 
     def __init__(self, model: str) -> None:
-        """`model` is a folder or a Hugging Face name, with `tokenizer.json` and `onnx/model.onnx`."""
-        weights, vocabulary = _fetch(model, "onnx/model.onnx"), _fetch(model, "tokenizer.json")
+        """`model` is a folder or a Hugging Face name."""
+        weights, vocabulary = _fetch(model, _weights_of(model)), _fetch(model, "tokenizer.json")
+        self._bert = Bert(weights, _fetch(model, "config.json")) if weights.name == _SAFETENSORS else None
         tokenizer = Tokenizer.from_file(str(vocabulary))
         tokenizer.padding = tokenizer.truncation = None
         self._tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        graph = self._bert.graph() if self._bert else weights
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self.version = f"{_digest(weights)}-{_digest(vocabulary)}"
         self.dimensions = len(self._pool(self._tokenizer.encode("").ids))
+        # An English model has one token for all the characters that it does not know.
+        self._knows_chinese = self._tokenizer.encode("密码").ids != self._tokenizer.encode("退款").ids
 
     def embed(self, question: str) -> Vector | None:
-        """A unit vector, or None for a question that cannot be judged: too long, or not English."""
-        if len(question) > _MAX_CHARACTERS or not read(question).is_english:
+        """A unit vector, or None for a question that cannot be judged: too long, or in another language."""
+        wording = read(question) if len(question) <= _MAX_CHARACTERS else None
+        if wording is None or (wording.language is Language.CHINESE and not self._knows_chinese):
             return None
-        ids = self._tokenizer.encode(question).ids
+        ids = self._tokenizer.encode(wording.text).ids
         return self._pool(ids) if len(ids) <= _MAX_TOKENS else None
 
     def _pool(self, token_ids: list[int]) -> Vector:
         ids = np.array([token_ids], dtype=np.int64)
+        inputs: dict[str, NDArray[np.generic]]
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        if self._bert:
+            inputs["words"] = self._bert.words(token_ids)
         states = self._session.run(
             None, {wanted.name: inputs[wanted.name] for wanted in self._session.get_inputs()}
         )
@@ -50,11 +63,27 @@ class Embedder:
         return np.asarray(mean / np.linalg.norm(mean), dtype=np.float32)
 
 
-def _fetch(model: str, name: str) -> Path:
+def _weights_of(model: str) -> str:
+    """The default's ONNX export is passed over, because it would hold every word's vector in memory."""
+    if _on_disk(model, _ONNX):
+        return _ONNX
+    is_saved = Path(model).expanduser().is_dir() and _on_disk(model, _SAFETENSORS)
+    return _SAFETENSORS if is_saved or model == DEFAULT_EMBEDDING_MODEL else _ONNX
+
+
+def _on_disk(model: str, name: str) -> Path | None:
     if (folder := Path(model).expanduser()).is_dir():
-        return folder / name
-    cached = try_to_load_from_cache(model, name)  # Or every start would call the hub, and wait for it.
-    return Path(cached if isinstance(cached, str) else hf_hub_download(model, name))
+        return folder / name if (folder / name).exists() else None
+    cached = try_to_load_from_cache(model, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _fetch(model: str, name: str) -> Path:
+    if found := _on_disk(model, name):  # Or every start would call the hub, and wait for it.
+        return found
+    if Path(model).expanduser().is_dir():
+        raise Misconfigured(f"answers.embedding_model: {model} has no {name}")
+    return Path(hf_hub_download(model, name))
 
 
 def _digest(path: Path) -> str:

@@ -6,15 +6,17 @@ one such difference, and a single objection rules a candidate out.
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import combinations, pairwise
 
-from warmline_answers.semantic.wording import CONTRASTS, DECISIVE, Kind, Wording
+from warmline_answers.semantic.wording.chinese import YES_OR_NO
+from warmline_answers.semantic.wording.english import CONTRASTS, DECISIVE, NARROWING, TENSES
+from warmline_answers.semantic.wording.parts import Kind, Language, Wording
 
 Rule = Callable[[Wording, Wording], bool]
 
 # A longer question has too many ways to change its meaning by moving a word.
-_MOST_WORDS_REORDERED = 6
-_ARTICLES = frozenset({"a", "an", "the"})
+_MOST_WORDS_REORDERED = 8
+_DETERMINERS = frozenset({"a", "an", "the", "my", "your", "our", "their", "this", "that"})
 
 
 def added_words(a: Wording, b: Wording) -> set[str]:
@@ -57,26 +59,41 @@ def decisive_word_added(a: Wording, b: Wording) -> bool:
     return bool(DECISIVE & added_words(a, b))
 
 
+def qualifier_added(a: Wording, b: Wording) -> bool:
+    """Such as "a card" against "a virtual card", or "the dose" against "the dose for a child"."""
+    added, shared = added_words(a, b), _shared(a, b)
+    return any(
+        (first.root in added and second.root in shared and not second.written.endswith("ed"))
+        or (first.root in NARROWING and second.root in added)
+        for side in (a, b)
+        for first, second in pairwise(word for word in side.words if word.root not in ("a", "an"))
+    )
+
+
 def roles_swapped(a: Wording, b: Wording) -> bool:
-    """Lets the clauses of a short question change places, but not the words that play parts in them."""
+    """Lets a phrase of a short question move, but not change places with another."""
     shared = _shared(a, b)
     in_a, in_b = (
         [root for root in side.roots(Kind.CONTENT, Kind.NUMBER) if root in shared] for side in (a, b)
     )
     if in_a == in_b:
         return False
-    if max(len(in_a), len(in_b)) > _MOST_WORDS_REORDERED or sorted(in_a) != sorted(in_b):
-        return True
-    is_rotation = any(in_a[cut:] + in_a[:cut] == in_b for cut in range(len(in_a)))
     names = {word.root for word in a.words + b.words if word.is_name}
-    return not is_rotation or len(names) > 1 or _trade_places(a, b, shared)
+    if max(len(in_a), len(in_b)) > _MOST_WORDS_REORDERED or len(names) > 1:
+        return True
+    order_a, order_b = list(dict.fromkeys(in_a)), list(dict.fromkeys(in_b))
+    if len(order_a) < min(len(in_a), len(in_b)) or order_a == order_b:  # A word is repeated.
+        return order_a != order_b or len(in_a) == len(in_b)
+    is_mirrored = not set(combinations(order_a, 3)).isdisjoint(combinations(order_b[::-1], 3))
+    return is_mirrored or _trade_places(a, b, order_a, order_b)
 
 
 def direction_differs(a: Wording, b: Wording) -> bool:
     """Such as "to savings" against "from savings", or an active sentence against a passive one."""
     in_a, in_b = _introductions(a), _introductions(b)
+    contrasts = CONTRASTS if "why" in a.asks_for | b.asks_for else CONTRASTS | TENSES
     return a.roots(Kind.GRAMMAR).count("by") != b.roots(Kind.GRAMMAR).count("by") or any(
-        frozenset((ours, theirs)) in CONTRASTS
+        frozenset((ours, theirs)) in contrasts
         for root in in_a.keys() & in_b.keys()
         for ours in in_a[root] - in_b[root]
         for theirs in in_b[root] - in_a[root]
@@ -89,23 +106,44 @@ def persons_swapped(a: Wording, b: Wording) -> bool:
     return any((second, verb, first) in in_b for first, verb, second in in_a - in_b)
 
 
+def subject_differs(a: Wording, b: Wording) -> bool:
+    """Any word of the subject matter, or any negation, added, replaced or moved."""
+    return a.roots(Kind.CONTENT, Kind.NEGATION) != b.roots(Kind.CONTENT, Kind.NEGATION)
+
+
+def mood_differs(a: Wording, b: Wording) -> bool:
+    """Such as "may I" against "must I". Only an open question can leave that unsaid."""
+    in_a, in_b = a.roots(Kind.MODAL), b.roots(Kind.MODAL)
+    is_open = bool(a.asks_for - {YES_OR_NO})
+    return a.asks_for != b.asks_for or (in_a != in_b and (not is_open or bool(in_a and in_b)))
+
+
+def person_replaced(a: Wording, b: Wording) -> bool:
+    in_a, in_b = a.roots(Kind.PERSON), b.roots(Kind.PERSON)
+    return bool(in_a and in_b) and list(dict.fromkeys(in_a)) != list(dict.fromkeys(in_b))
+
+
 def reworded(a: Wording, b: Wording) -> bool:
     """In code, any character may matter: case, spacing and the smallest word."""
     return a.verbatim != b.verbatim
 
 
-SAME_MEANING: tuple[Rule, ...] = (
-    numbers_differ,
-    quotations_differ,
-    names_differ,
-    negation_differs,
-    asks_for_another_thing,
-    word_replaced,
-    decisive_word_added,
-    roles_swapped,
-    direction_differs,
-    persons_swapped,
-)
+RULES: dict[Language, tuple[Rule, ...]] = {
+    Language.ENGLISH: (
+        numbers_differ,
+        quotations_differ,
+        names_differ,
+        negation_differs,
+        asks_for_another_thing,
+        word_replaced,
+        decisive_word_added,
+        qualifier_added,
+        roles_swapped,
+        direction_differs,
+        persons_swapped,
+    ),
+    Language.CHINESE: (quotations_differ, subject_differs, mood_differs, person_replaced),
+}
 
 
 def _shared(a: Wording, b: Wording) -> set[str]:
@@ -113,18 +151,28 @@ def _shared(a: Wording, b: Wording) -> set[str]:
 
 
 def _negated(wording: Wording) -> list[str]:
+    """In "why doesn't my card work", the subject comes first and the negated word is not known."""
     roots = [*wording.roots(Kind.NEGATION, Kind.CONTENT), ""]
-    return [root for before, root in pairwise(roots) if before == "not"]
+    negated = [root for before, root in pairwise(roots) if before == "not"]
+    words = [word.root for word in wording.words]
+    is_inverted = words[:1] == ["why"] and words[2:3] == ["not"] and not {"but", "and", "while"} & {*words}
+    return ["", *negated[1:]] if is_inverted else negated
 
 
-def _trade_places(a: Wording, b: Wording, shared: set[str]) -> bool:
-    """Whether two words are joined alike in both questions, but the other way round."""
-    in_a, in_b = _links(a, shared), _links(b, shared)
-    return any((second, link, first) in in_b for first, link, second in in_a)
+def _trade_places(a: Wording, b: Wording, order_a: list[str], order_b: list[str]) -> bool:
+    """Whether two words or phrases are joined alike in both questions, but the other way round."""
+    place_a, place_b = order_a.index, order_b.index
+    return any(
+        link == other
+        and place_a(right_b) <= place_a(left_a) < place_a(right_a) <= place_a(left_b)
+        and place_b(right_a) <= place_b(left_b) < place_b(right_b) <= place_b(left_a)
+        for left_a, link, right_a in _links(a, set(order_a))
+        for left_b, other, right_b in _links(b, set(order_b))
+    )
 
 
 def _links(wording: Wording, anchors: set[str]) -> set[tuple[str, tuple[Kind, ...], str]]:
-    words = [word for word in wording.words if word.root not in _ARTICLES]
+    words = [word for word in wording.words if word.root not in _DETERMINERS]
     places = [place for place, word in enumerate(words) if word.root in anchors]
     return {
         (words[start].root, tuple(word.kind for word in words[start + 1 : end]), words[end].root)

@@ -1,21 +1,24 @@
-"""Reads an English question into the parts that the verifier compares."""
+"""Reads an English question."""
 
 import re
 import tomllib
 import unicodedata
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import lru_cache
 from importlib.resources import files
 from itertools import pairwise
 
 import snowballstemmer  # type: ignore[import-untyped]
 
+from warmline_answers.semantic.wording.parts import Kind, Language, Word, Wording
+
 _TOKEN = re.compile(r"(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*\w*|\w+(?:'\w+)?|!=|\S")
 _HYPHEN = re.compile(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})")
-# Also what follows an instruction's colon: "Fix the grammar: he go home".
-_QUOTED = re.compile(r"```.*?```|`[^`]+`|\"[^\"]+\"|(?<!\w)'[^']+'(?!\w)|(?<=\w )\w+:\s.+", re.DOTALL)
+# Also what follows an instruction's colon ("Fix the grammar: he go home"), and a sum in brackets.
+_QUOTED = re.compile(
+    r"```.*?```|`[^`]+`|\"[^\"]+\"|(?<!\w)'[^']+'(?!\w)|(?<=\w )\w+:\s.+|\([\w .]+[-+*/][^()]+\)", re.DOTALL
+)
 _CLOSING_MARK = re.compile(r"(?<=[\w`)])[.?]\Z")
+_ENDING = re.compile(r"\w{3}(?:[^i]ed|ly)\Z")
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _PUNCTUATION = frozenset(".,;:?!'\"()")
 _MIN_COMMON_SHARE = 0.2
@@ -39,84 +42,69 @@ _FRAMING, _FRAMING_VERBS, _LIGHT = (
 )
 _ASKING = _listed("asking")
 _AFTER_HOW = {word: word for word in _listed("asking_after_how")} | {"come": "why"}
-_HEDGE = re.compile(rf"\b(?:{'|'.join(_ENGLISH['hedges'])})\b", re.IGNORECASE)
+_REWRITES = [
+    (re.compile(rf"\b(?:{phrase})\b", re.IGNORECASE), plain) for phrase, plain in _ENGLISH["rewrites"]
+]
 _COURTESY = re.compile(rf"\A(?:(?:{'|'.join(_ENGLISH['courtesies'])}),? )+", re.IGNORECASE)
 _OPENINGS = {
     re.compile(rf"\A(?:{'|'.join(group)})\b", re.IGNORECASE): group[0] for group in _ENGLISH["openings"]
 }
 _NUMBERS = {word: str(value) for value, word in enumerate(_ENGLISH["numerals"].split())}
 _NUMBERS |= {word: word for word in _listed("quantities")}
+_BASE_FORMS = {form: verb.split()[0] for verb in _ENGLISH["irregular"] for form in verb.split()}
 _SYNONYMS = {_stem(word): _stem(group.split()[0]) for group in _ENGLISH["synonyms"] for word in group.split()}
 
 DECISIVE = {_stem(word) for word in _listed("decisive")}
-CONTRASTS = {frozenset(pair.split()) for pair in _ENGLISH["contrasts"]}
+NARROWING = _listed("narrowing")
+CONTRASTS, TENSES = ({frozenset(pair.split()) for pair in _ENGLISH[name]} for name in ("contrasts", "tenses"))
 
 
-class Kind(Enum):
-    CONTENT = auto()
-    LIGHT = auto()
-    FRAMING = auto()
-    GRAMMAR = auto()
-    NEGATION = auto()
-    # Also operators, currency signs and other symbols.
-    NUMBER = auto()
-    PUNCTUATION = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Word:
-    written: str
-    # Equal for two forms of a word, and for synonyms.
-    root: str
-    kind: Kind
-    is_name: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Wording:
-    text: str
-    words: tuple[Word, ...]
-
-    def roots(self, *kinds: Kind) -> list[str]:
-        return [word.root for word in self.words if word.kind in kinds]
-
-    @property
-    def quotations(self) -> list[str]:
-        return _QUOTED.findall(self.text)
-
-    @property
-    def verbatim(self) -> str:
-        """The text as typed, but for its opening phrase, its first capital and its closing mark."""
-        text = _CLOSING_MARK.sub("", _COURTESY.sub("", self.text))
-        for opening, phrase in _OPENINGS.items():
-            text = opening.sub(phrase, text)
-        first, space, rest = text.partition(" ")
-        return first.lower() + space + rest if first.lower() in _COMMON else text
-
-    @property
-    def asks_for(self) -> set[str]:
-        """Such as a time, a place or a reason. Empty if the question words do not say."""
-        pairs = pairwise([*(word.written.lower() for word in self.words), "."])
-        return {
-            _AFTER_HOW.get(after, word) if word == "how" else word for word, after in pairs if word in _ASKING
-        }
-
-    @property
-    def is_english(self) -> bool:
-        words = [word.written.lower() for word in self.words if word.written.isalpha()]
-        letters = {letter for letter in self.text if letter.isalpha() and not letter.isascii()}
-        if not all(unicodedata.name(letter, "").startswith("LATIN") for letter in letters):
-            return False
-        common = [word for word in words if word in _COMMON]
-        return len(common) >= _MIN_COMMON_SHARE * len(words) and not _SURELY_ENGLISH.isdisjoint(common)
-
-
-def read(question: str) -> Wording:
+def read(question: str) -> Wording | None:
     text = unicodedata.normalize("NFC", question).translate(_PLAIN_QUOTES).strip()
-    tokens = [
-        part for token in _TOKEN.findall(_HYPHEN.sub(" ", _HEDGE.sub("", text))) for part in _spell_out(token)
-    ]
-    return Wording(text, tuple(_word(token, before) for before, token in pairwise([".", *tokens])))
+    if not _is_english([word.lower() for word in _tokens(text) if word.isalpha()]):
+        return None
+    plain = text
+    for phrase, replacement in _REWRITES:
+        plain = phrase.sub(replacement, plain)
+    tokens = _tokens(plain)
+    return Wording(
+        Language.ENGLISH,
+        question,
+        tuple(_word(token, before) for before, token in pairwise([".", *tokens])),
+        quotations=_QUOTED.findall(text),
+        verbatim=_verbatim(text),
+        asks_for=_asks_for([token.lower() for token in tokens]),
+    )
+
+
+def _is_english(words: list[str]) -> bool:
+    letters = {letter for word in words if not word.isascii() for letter in word}
+    if not all(unicodedata.name(letter, "").startswith("LATIN") for letter in letters):
+        return False
+    common = [word for word in words if word in _COMMON]
+    if not _SURELY_ENGLISH.isdisjoint(words):
+        return len(common) >= _MIN_COMMON_SHARE * len(words)
+    # Grammar words that other languages share, but not beside an English ending.
+    return len(set(common)) > 1 and any(_ENDING.search(word) for word in words)
+
+
+def _verbatim(text: str) -> str:
+    text = _CLOSING_MARK.sub("", _COURTESY.sub("", text))
+    for opening, phrase in _OPENINGS.items():
+        text = opening.sub(phrase, text)
+    first, space, rest = text.partition(" ")
+    return first.lower() + space + rest if first.lower() in _COMMON else text
+
+
+def _asks_for(words: list[str]) -> set[str]:
+    pairs = pairwise([*words, "."])
+    return {
+        _AFTER_HOW.get(after, word) if word == "how" else word for word, after in pairs if word in _ASKING
+    }
+
+
+def _tokens(text: str) -> list[str]:
+    return [part for token in _TOKEN.findall(_HYPHEN.sub(" ", text)) for part in _spell_out(token)]
 
 
 def _spell_out(token: str) -> list[str]:
@@ -139,8 +127,12 @@ def _word(token: str, before: str) -> Word:
     is_name = token != "I" and (token[1:] != lower[1:] or (token != lower and before not in ".?!"))
     if lower in _GRAMMAR and not (is_name and token.isupper()):
         return Word(token, lower, Kind.GRAMMAR)
-    root = _SYNONYMS.get(_stem(lower), _stem(lower))
-    return Word(token, root, Kind.CONTENT if is_name else _weight(root, before.lower()), is_name)
+    stem = _stem(_BASE_FORMS.get(lower, lower))
+    root = _SYNONYMS.get(stem, stem)
+    is_adjective = before.lower() in ("a", "an") and lower.endswith("ed")
+    return Word(
+        token, root, Kind.CONTENT if is_name or is_adjective else _weight(root, before.lower()), is_name
+    )
 
 
 def _weight(root: str, before: str) -> Kind:
