@@ -106,3 +106,4 @@ services:
   answers:
     resources:
       requests: { memory: 384Mi }
+      limits: { memory: 1536Mi } # The embedding model takes about 700Mi once it is used.
