@@ -22,16 +22,16 @@ from rich.console import Console
 from rich.progress import track
 
 from warmline.auth import Caller
+from warmline.dialects import dialect_of
 from warmline.errors import Unavailable, WarmlineError
-from warmline.prompt.blocks import Prompt
+from warmline.models.profiles import profile_for
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
-from warmline.upstreams.hosts import Hosts
+from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import PURPOSE_UNSPECIFIED
 from warmline.v1.summarizer_pb2 import CompressRequest, GetContextRequest
 from warmline_summarizer.service import Summarizer
 from warmline_summarizer.writing.model import Endpoint, ask
-from warmline_summarizer.writing.requests import reply_limit
 
 SYSTEM = "You are {1}, talking with {0}."
 QUESTION = "Step out of the conversation, and answer from it in a few words: {}"
@@ -70,12 +70,13 @@ class Trial:
     """One conversation, with a threshold that it passes three times."""
 
     def __init__(self, conversation, settings, model):
-        self.endpoint = Endpoint.configured("--upstream", "", model, Hosts(settings))
-        dialect = self.endpoint.route.dialect
-        fields = {"model": model} | reply_limit({}, dialect, model, 100)
+        self.endpoint = Endpoint.configured("--upstream", "", model, Upstreams(settings))
+        empty = (
+            dialect_of(self.endpoint.route.dialect).question(model, "").limit_reply(100, profile_for(model))
+        )
         system = [{"role": "system", "content": SYSTEM.format(*conversation["speakers"])}]
-        self.whole = Prompt(dialect, fields, [], system, messages_of(conversation))
-        summaries = settings.summaries.model_copy(update={"threshold_tokens": self.whole.tokens // 4})
+        self.whole = empty.with_(system=system, messages=messages_of(conversation))
+        summaries = settings.summaries.model_copy(update={"threshold_tokens": self.whole.outline.tokens // 4})
         self.settings = settings.model_copy(update={"summaries": summaries})
 
     async def compressed(self, summarizer, times):
@@ -107,7 +108,7 @@ class Trial:
             self.whole.with_(messages=self.whole.messages[at:])
             for at in range(0, len(self.whole.messages), 2)
         )
-        return next(tail for tail in tails if tail.tokens <= tokens)
+        return next(tail for tail in tails if tail.outline.tokens <= tokens)
 
     async def answers(self, runtime, prompt, question):
         turn = {"role": "user", "content": QUESTION.format(question["question"])}
@@ -132,7 +133,7 @@ async def measure(conversation, settings, model, most_questions):
             "whole history": trial.whole,
             "one compression": once,
             "three compressions": thrice,
-            "truncated to the same size": trial.truncated(max(once.tokens, thrice.tokens)),
+            "truncated to the same size": trial.truncated(max(once.outline.tokens, thrice.outline.tokens)),
         }
         for row, prompt in prompts.items():
             for question in track(questions, row, console=Console(stderr=True), transient=True):

@@ -8,6 +8,10 @@ import random
 import socket
 from contextlib import suppress
 
+from warmline.auth import LOCAL_TENANT, Caller
+from warmline.dialects import dialect_of
+from warmline.upstreams.resolving import Upstreams
+
 MASTER_KEY = "a master key for tests, and only for tests"
 START = 1_790_000_000.0
 
@@ -16,6 +20,11 @@ _WORDS = ("amber", "bridge", "cloud", "dune", "ember", "field", "grove", "harbor
 _WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.count(random.randrange(12_000, 24_000) // _WORKERS * _WORKERS + _WORKER, _WORKERS)
+
+
+def pool_for(settings, model, dialect, key=""):
+    operator = Caller(LOCAL_TENANT, provider_key=key, may_use_configured_keys=True)
+    return Upstreams(settings).pool(model, dialect_of(dialect), operator)
 
 
 def prose(tokens, seed=0):

@@ -15,7 +15,7 @@ from warmline.clock import VirtualClock
 from warmline.jsonio import Json
 from warmline.runtime import Runtime, open_runtime
 from warmline.settings import Settings
-from warmline.settings.upstreams import Upstream
+from warmline.settings.upstreams import UpstreamSettings
 from warmline_cli.replay.display import money
 from warmline_cli.replay.made_up import DAY, HOUR, Dice, Request, body, clock_line, plainly, write_trace
 from warmline_cli.replay.meter import Meter
@@ -35,7 +35,7 @@ async def run(*, keep_serving: bool, http_port: int) -> None:
     click.secho("Warmline demo. The provider is simulated: no key is needed and nothing is spent.", bold=True)
     with tempfile.TemporaryDirectory(prefix="warmline-demo-") as folder:
         async with SimulatedProvider(backends=3, record=False).serving() as url:
-            relay = Upstream(url=url, name="simulated-relay", mode="anthropic-bp")
+            relay = UpstreamSettings(url=url, name="simulated-relay", mode="anthropic-bp")
             # Built without the environment, so that the user's own settings and data stay out of it.
             settings = Settings.model_construct(
                 data_dir=Path(folder), upstreams=[relay], http_port=http_port, grpc_port=0

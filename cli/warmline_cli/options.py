@@ -50,6 +50,10 @@ gateway_options = _all_of(
         help="Provider or relay; repeat for a pool.",
     ),
     click.option(
+        "--provider", metavar="NAME", help="Whose rules apply, such as openai or vllm. [default: by host]"
+    ),
+    _switch("shared-keys", "Let a caller's own key go to every host of a pool. [default: off]"),
+    click.option(
         "--mode",
         type=click.Choice(["anthropic-bp", "or-blocks", "oai-passthrough"], case_sensitive=False),
         help="How to mark and pin. [default: by host]",

@@ -7,28 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmline import dialects, jsonio, trace
+from warmline import jsonio, trace
 from warmline.auth import CREDENTIAL_HEADERS
-from warmline.dialects.shapes import as_object
+from warmline.dialects import Dialect, Prompt, dialect_at
+from warmline.dialects.shapes import parse
 from warmline.errors import InvalidRequest, Unauthenticated, Unavailable
-from warmline.jsonio import Json
 from warmline.models.prices import PriceList, written_tokens
 from warmline.models.profiles import profile_for
-from warmline.prompt.blocks import Prompt
 from warmline.settings import Settings
-from warmline.upstreams.client import Provider, Reply
-from warmline.upstreams.hosts import ENDPOINTS
-from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, DIALECT_RESPONSES, Usage
+from warmline.upstreams.client import Reply, UpstreamClient
+from warmline.v1.common_pb2 import Usage
 
 _SHORTEST_REPLY = 16  # Reasoning models accept no less, and a single token would mark a side request.
 _ASSUMED_REPLY = 1024
-_LIMITS = ("max_tokens", "max_completion_tokens")
 _MOST_FILE_BYTES = 256 << 20
 _ATTEMPTS = 5
 _LONGEST_WAIT_SECONDS = 60
 _NOT_COPIED = {*CREDENTIAL_HEADERS, "host", "content-length", "content-encoding", "idempotency-key"}
 _ALWAYS = {"content-type": "application/json", "x-warmline-priority": "low", "x-warmline-compaction": "off"}
-_DIALECTS = {f"/v1{path}": dialect for dialect, path in ENDPOINTS.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +32,12 @@ class Job:
     line: int
     path: str
     headers: dict[str, str]
+    dialect: Dialect
     prompt: Prompt
-    tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt.outline.tokens
 
     @property
     def wants_answer(self) -> bool:
@@ -45,8 +45,7 @@ class Job:
 
     @property
     def reply_tokens(self) -> int:
-        limits = (self.prompt.fields.get(name) for name in _LIMITS)
-        return next((limit for limit in limits if isinstance(limit, int)), _ASSUMED_REPLY)
+        return self.prompt.reply_limit or _ASSUMED_REPLY
 
 
 def read(path: Path, headers: Mapping[str, str]) -> list[Job]:
@@ -92,17 +91,17 @@ def quote(jobs: Sequence[Job], settings: Settings, ttl: str) -> str:
 
 async def send_all(jobs: Sequence[Job], url: str, key: str, show: Callable[[str], None]) -> int:
     """One at a time, so that each reads what the others wrote. Returns how many failed."""
-    provider, failed = Provider(), 0
+    client, failed = UpstreamClient(), 0
     try:
         for job in jobs:
-            reply = await _send(provider, job, url, key)
+            reply = await _send(client, job, url, key)
             is_warm, text = _result(job, reply, await reply.read())
             failed += not is_warm
             show(f"line {job.line}: {text}")
     except Unavailable:
         raise Unavailable(f"no gateway answers at {url}; start `warmline serve`, or give --url") from None
     finally:
-        await provider.close()
+        await client.close()
     return failed
 
 
@@ -115,49 +114,40 @@ def _job(number: int, line: bytes, chosen: Mapping[str, str]) -> Job:
         raise ValueError('a line must look like {"path": "/v1/messages", "body": {...}}')
     call = trace.parse(number, jsonio.dumps(row | {"at": 0}))
     assert call is not None
-    if (dialect := _DIALECTS[call.path.partition("?")[0]]) == DIALECT_RESPONSES:
-        raise ValueError("Responses requests pass through the gateway, so it cannot warm them")
+    path = call.path.removeprefix("/v1").partition("?")[0]
+    dialect = dialect_at(path)
+    assert dialect is not None
     own = {name: value for name, value in call.headers.items() if name not in _NOT_COPIED}
     headers = own | _ALWAYS | dict(chosen)
-    fields = {name: value for name, value in row["body"].items() if name not in ("stream", "stream_options")}
-    for name in _LIMITS:
-        if not isinstance(limit := fields.get(name) or 0, int) or limit < 0:
+    prompt = dialect.prompts.read(row["body"], path).streamed(False)
+    for name in prompt.LIMITS:
+        if not isinstance(limit := prompt.fields.get(name) or 0, int) or limit < 0:
             raise ValueError(f"`{name}` must be a whole number, without quotes or a decimal point")
     if not _wants_answer(headers):
-        fields |= _shortest_reply(fields, is_chat=dialect == DIALECT_CHAT)
-    prompt = Prompt.of(fields, dialect)
-    if not prompt.messages:
-        prompt = prompt.with_(messages=[{"role": "user", "content": "."}])
-    return Job(number, call.path, headers, prompt, prompt.tokens)
+        prompt = _with_shortest_reply(prompt)
+    return Job(number, call.path, headers, dialect, prompt if prompt.messages else prompt.answerable())
 
 
 def _wants_answer(headers: Mapping[str, str]) -> bool:
     return headers.get("x-warmline-answers", "").lower() not in ("", "creative")
 
 
-def _shortest_reply(fields: Json, *, is_chat: bool) -> Json:
+def _with_shortest_reply(prompt: Prompt) -> Prompt:
     """A thinking budget is part of the cache key, so it stays, and the limit must exceed it."""
-    if isinstance(budget := as_object(fields.get("thinking")).get("budget_tokens"), int):
-        return {"max_tokens": budget + 1}
-    if is_chat and (fields.get("reasoning") or fields.get("reasoning_effort")):
-        return {}  # Some hosts derive the budget from the limit.
-    is_openai = is_chat and profile_for(str(fields.get("model"))).family == "openai"
-    usual = "max_completion_tokens" if is_openai else "max_tokens"
-    return dict.fromkeys([name for name in _LIMITS if name in fields] or [usual], _SHORTEST_REPLY)
+    profile = profile_for(prompt.model)
+    if prompt.thinking_budget:
+        return prompt.limit_reply(prompt.thinking_budget + 1, profile)
+    return prompt.limit_reply(_SHORTEST_REPLY, profile) if prompt.shortest_limits(profile) else prompt
 
 
-async def _send(provider: Provider, job: Job, url: str, key: str) -> Reply:
-    name, value = (
-        ("x-api-key", key) if job.prompt.dialect == DIALECT_MESSAGES else ("authorization", f"Bearer {key}")
-    )
-    headers = job.headers | ({name: value} if key else {})
+async def _send(client: UpstreamClient, job: Job, url: str, key: str) -> Reply:
+    headers = job.headers | ({"authorization": f"Bearer {key}"} if key else {})
     for attempts_left in reversed(range(_ATTEMPTS)):
-        reply = await provider.send(url + job.path, headers, job.prompt.body)
+        reply = await client.send(url + job.path, headers, job.prompt.body)
         if reply.status != 429 or not attempts_left:
             break
         await reply.close()
-        wait = reply.headers.get("retry-after", "")
-        await asyncio.sleep(min(int(wait) if wait.isdecimal() else 5, _LONGEST_WAIT_SECONDS))
+        await asyncio.sleep(min(reply.retry_after or 5, _LONGEST_WAIT_SECONDS))
     return reply
 
 
@@ -169,7 +159,7 @@ def _result(job: Job, reply: Reply, body: bytes) -> tuple[bool, str]:
         return False, problem
     if reply.headers.get("x-warmline-cache", "").endswith("hit"):
         return True, "its answer is already stored"
-    outcome = dialects.read_reply(body, job.prompt.dialect, job.prompt.dialect)[1]
+    outcome = job.dialect.replies.outcome(parse(body))
     written, reused = written_tokens(outcome.usage), outcome.usage.read_tokens
     tokens = f"{written:,} tokens written, {reused:,} read"
     if job.wants_answer:

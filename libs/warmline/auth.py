@@ -21,6 +21,7 @@ GATEWAY_KEY_PREFIX = "wl-"
 LOCAL_TENANT = "local"
 CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization")
 
+_RIGHTS = ("may_use_configured_keys", "is_operator", "is_service")
 _RECHECK_SECONDS = 2.0  # How long a revoked key can still work.
 _OUTAGE_GRACE_SECONDS = 3600
 
@@ -41,6 +42,10 @@ class Caller(Scope):
     may_use_configured_keys: bool = False
     is_operator: bool = False  # The single local user, or the command line: may see every tenant.
     is_service: bool = False  # Another Warmline service, acting for the tenant.
+
+    def through_service(self) -> "Caller":
+        """As the router acts for this caller, towards the other services."""
+        return Caller(self.tenant, is_operator=self.is_operator, is_service=True, generation=self.generation)
 
 
 class Gate:
@@ -69,18 +74,22 @@ class Gate:
             return await self.identify(metadata)
         if not hmac.compare_digest(token.encode(), self._service_token.encode()):
             raise Unauthenticated("the service token is wrong")
-        tenant, is_operator = metadata.get("x-warmline-tenant", ""), "x-warmline-operator" in metadata
         generation = await self._erasures.catch_up(int(metadata.get("x-warmline-generation", NOW)))
-        return Caller(tenant, is_operator=is_operator, is_service=True, generation=generation)
+        rights = dict.fromkeys(
+            set(metadata.get("x-warmline-rights", "is_service").split()) & set(_RIGHTS), True
+        )
+        key = metadata.get("x-api-key", "")
+        return Caller(metadata.get("x-warmline-tenant", ""), key, generation=generation, **rights)
 
     def on_behalf_of(self, caller: Caller) -> tuple[tuple[str, str], ...]:
-        """The metadata of a call to another service."""
-        acting = (
+        """The metadata of a call to another service, which gives it the caller's rights and no more."""
+        return (
             ("x-warmline-service-token", self._service_token),
             ("x-warmline-tenant", caller.tenant),
             ("x-warmline-generation", str(caller.generation)),
+            ("x-warmline-rights", " ".join(right for right in _RIGHTS if getattr(caller, right)) or "none"),
+            ("x-api-key", caller.provider_key),
         )
-        return (*acting, ("x-warmline-operator", "1")) if caller.is_operator else acting
 
     async def can_admit(self) -> bool:
         """False if every call needs a gateway key, and none can be checked."""

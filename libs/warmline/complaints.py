@@ -15,10 +15,9 @@ class Complaints(logging.Filter):
         self._made: TTLCache[object, bool] = TTLCache(256, _QUIET_SECONDS)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        kind = record.exc_info and record.exc_info[0]
-        return record.levelno < logging.WARNING or self.is_due((record.getMessage(), kind))
-
-    def is_due(self, fault: object) -> bool:
-        if is_due := fault not in self._made:
-            self._made[fault] = True
+        if record.levelno < logging.WARNING:
+            return True
+        complaint = (record.getMessage(), record.exc_info and record.exc_info[0])
+        if is_due := complaint not in self._made:
+            self._made[complaint] = True
         return is_due

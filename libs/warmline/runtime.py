@@ -25,9 +25,12 @@ from warmline.storage.vault import Vault, require_shared_key, unlock
 if TYPE_CHECKING:
     import httpx
 
-    from warmline.upstreams.client import Provider
+    from warmline.upstreams.client import UpstreamClient
 
 log = logging.getLogger(__name__)
+
+# The W3C name of the current span, which goes along with every call and job. See `warmline.rpc.tracing`.
+TRACE_PARENT = contextvars.ContextVar("trace_parent", default="")
 
 _CLOSING_GRACE_SECONDS = 3.0
 _WATCH_SECONDS = 300
@@ -56,12 +59,14 @@ class Runtime:
         self._last_chores: list[Callable[[], Awaitable[object]]] = []
 
     @cached_property
-    def provider(self) -> "Provider":
-        from warmline.upstreams.client import Provider  # Slow to import, and only some services call out.
+    def client(self) -> "UpstreamClient":
+        from warmline.upstreams.client import (
+            UpstreamClient,  # Slow to import, and only some services call out.
+        )
 
-        provider = Provider(self._transport)
-        self.closing.push_async_callback(provider.close)
-        return provider
+        client = UpstreamClient(self._transport)
+        self.closing.push_async_callback(client.close)
+        return client
 
     def steady_time(self) -> float:
         """Seconds for measuring spans. Unlike the clock's, they never jump when the system's time is set."""
@@ -69,7 +74,8 @@ class Runtime:
 
     def spawn(self, job: Coroutine[Any, Any, object]) -> "asyncio.Task[None]":
         """Run `job` in the background, apart from the request that caused it. A failure is logged."""
-        task = asyncio.create_task(self._logged(job), context=contextvars.Context())
+        (context := contextvars.Context()).run(TRACE_PARENT.set, TRACE_PARENT.get())
+        task = asyncio.create_task(self._logged(job), context=context)
         self._jobs.add(task)
         task.add_done_callback(self._jobs.discard)
         return task

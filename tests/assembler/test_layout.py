@@ -173,9 +173,7 @@ async def test_a_top_level_marker_does_not_land_on_volatile_text(bench):
     assert "cache_control" not in sent.body and sent.blocks[-2] == text("five", **MARK)
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"[]", b'{"model":"m"}', b'{"model":"m","messages":[{"content":[1]}]}']
-)
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"model":"m"}', b'{"model":"m","messages":[1]}'])
 async def test_a_body_that_is_no_request_is_an_invalid_argument(bench, body):
     with pytest.raises(grpc.aio.AioRpcError) as refused:
         await bench.stub.Assemble(AssembleRequest(body=body))

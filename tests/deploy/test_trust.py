@@ -100,7 +100,7 @@ def tenant_fields(message):
     for field in message.fields:
         if "tenant" in field.name:
             yield f"{message.name}.{field.name}"
-        if field.message_type:
+        if field.message_type not in (None, message):
             yield from tenant_fields(field.message_type)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from warmline.dialects import open_stream
+from warmline.dialects import dialect_of, translation
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -140,6 +140,19 @@ DONE = b"data: [DONE]\n\n"
 MESSAGES_STREAM = named(*MESSAGE_EVENTS)
 CHAT_STREAM = b": OPENROUTER PROCESSING\n\n" + unnamed(*CHAT_CHUNKS) + DONE
 RESPONSES_STREAM = named(*RESPONSE_EVENTS)
+
+
+def translation_for(upstream, client, **fields):
+    return translation(
+        dialect_of(client),
+        dialect_of(upstream),
+        dialect_of(client).prompts.read({"messages": [{"role": "user", "content": "Hi"}]} | fields),
+    )
+
+
+def open_stream(upstream, client, client_wants_usage):
+    asked = {"stream_options": {"include_usage": client_wants_usage}}
+    return translation_for(upstream, client, **asked).open_stream(we_asked_for_usage=True)
 
 
 def relay(chunks, upstream, client, usage=True):

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from tests.dialects.samples import MESSAGE, MESSAGES_STREAM, damaged, encode, quick, read_with_openai, relay
 from warmline import jsonio
-from warmline.dialects import chat_to_messages, read_reply, typed_request
+from warmline.dialects import dialect_of, read_reply
+from warmline.dialects.translate.request import chat_to_messages
 from warmline.errors import InvalidRequest
 from warmline.models.profiles import profile_for
 from warmline.v1 import common_pb2 as pb
@@ -381,7 +382,9 @@ CONVERSATION = pb.Conversation(
 
 
 def test_a_typed_conversation_says_the_same_in_both_dialects():
-    messages, chat = (typed_request(CONVERSATION, d) for d in (pb.DIALECT_MESSAGES, pb.DIALECT_CHAT))
+    messages, chat = (
+        dialect_of(d).typed(CONVERSATION).document() for d in (pb.DIALECT_MESSAGES, pb.DIALECT_CHAT)
+    )
     assert chat_to_messages(chat, profile_for(OLD), system_messages=False) == messages
     assert (messages["max_tokens"], messages["temperature"]) == (1024, 0)
     assert b"clock" not in jsonio.dumps(messages)
@@ -399,4 +402,4 @@ def test_a_typed_conversation_says_the_same_in_both_dialects():
 def test_a_faulty_typed_conversation_is_refused(fault):
     conversation = pb.Conversation(**{"model": NEW, "history": CONVERSATION.history, **fault})
     with pytest.raises(InvalidRequest, match=next(iter(fault))):
-        typed_request(conversation, pb.DIALECT_MESSAGES)
+        dialect_of(pb.DIALECT_MESSAGES).typed(conversation)

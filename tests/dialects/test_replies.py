@@ -17,8 +17,9 @@ from tests.dialects.samples import (
     damaged,
     encode,
     quick,
+    translation_for,
 )
-from warmline.dialects import Outcome, error_body, models_to_chat, read_reply, reply_text, translate_error
+from warmline.dialects import Outcome, dialect_of, read_reply, reply_text
 from warmline.v1.common_pb2 import DIALECT_CHAT as CHAT
 from warmline.v1.common_pb2 import DIALECT_MESSAGES as MESSAGES
 from warmline.v1.common_pb2 import DIALECT_RESPONSES as RESPONSES
@@ -115,16 +116,21 @@ def test_an_error_under_status_200_is_not_complete():
 
 
 def test_errors_take_the_clients_form_and_keep_their_wording():
-    body = error_body(MESSAGES, 429, "slow down")
+    body = dialect_of(MESSAGES).error_body(429, "slow down")
     assert ErrorResponse.model_validate_json(body).error.type == "rate_limit_error"
-    assert translate_error(body, 429) == error_body(CHAT, 429, "slow down")
-    error = ErrorObject.model_validate(json.loads(translate_error(b"<h1>Bad gateway</h1>", 502))["error"])
+    assert translation_for(MESSAGES, CHAT).error(body, 429) == dialect_of(CHAT).error_body(429, "slow down")
+    error = ErrorObject.model_validate(
+        json.loads(translation_for(MESSAGES, CHAT).error(b"<h1>Bad gateway</h1>", 502))["error"]
+    )
     assert (error.type, error.message) == ("api_error", "<h1>Bad gateway</h1>")
 
 
 def test_the_model_list_is_valid_for_openai_clients():
     body = encode({"data": [{"id": "claude", "created_at": "1970-01-02T00:00:00Z"}], "has_more": False})
-    assert Model.model_validate(json.loads(models_to_chat(body))["data"][0]).created == 86400
+    assert (
+        Model.model_validate(json.loads(translation_for(MESSAGES, CHAT).models(body))["data"][0]).created
+        == 86400
+    )
 
 
 @quick
@@ -138,6 +144,8 @@ def test_a_damaged_reply_never_raises_or_counts_below_zero(document):
 
 @pytest.mark.parametrize("message", [1, None, {}])
 def test_a_translated_error_has_a_text_message_whatever_the_upstream_sent(message):
-    body = translate_error(encode({"error": {"message": message, "type": None, "details": {"a": 1}}}), 400)
+    body = translation_for(MESSAGES, CHAT).error(
+        encode({"error": {"message": message, "type": None, "details": {"a": 1}}}), 400
+    )
     error = ErrorObject.model_validate(json.loads(body)["error"])
     assert (error.type, error.details) == ("invalid_request_error", {"a": 1})

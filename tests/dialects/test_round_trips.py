@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.dialects.samples import MESSAGE, block_events, encode, named, quick
+from tests.dialects.samples import MESSAGE, block_events, encode, named, quick, translation_for
 from tests.dialects.test_chat_request import NEW, OLD, result, say, text, translate
 from warmline import jsonio
-from warmline.dialects import open_stream, read_reply
-from warmline.dialects.translate.tools import call_style
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline_cli.simulator import Reply, SimulatedProvider, ToolCall
 
@@ -28,8 +26,8 @@ def events_of(index, block):
 
 
 def whole(content, **fields):
-    body = read_reply(
-        encode(MESSAGE | {"content": content}), DIALECT_MESSAGES, DIALECT_CHAT, call_style(fields)
+    body = translation_for(DIALECT_MESSAGES, DIALECT_CHAT, **fields).reply(
+        encode(MESSAGE | {"content": content})
     )
     return jsonio.loads(body[0])["choices"][0]["message"]
 
@@ -38,7 +36,7 @@ def streamed(content, **fields):
     """The deltas, put together as OpenAI's SDK does it."""
     from openai.lib.streaming._deltas import accumulate_delta
 
-    reader = open_stream(DIALECT_MESSAGES, DIALECT_CHAT, client_wants_usage=False, style=call_style(fields))
+    reader = translation_for(DIALECT_MESSAGES, DIALECT_CHAT, **fields).open_stream()
     events = [event for index, block in enumerate(content) for event in events_of(index, block)]
     message = {"role": "assistant"}
     for line in reader.feed(named(*events)).splitlines():

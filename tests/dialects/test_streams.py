@@ -25,13 +25,14 @@ from tests.dialects.samples import (
     damaged,
     encode,
     named,
+    open_stream,
     quick,
     read_with_anthropic,
     read_with_openai,
     relay,
     unnamed,
 )
-from warmline.dialects import as_stream, error_event, fold_stream, open_stream, read_reply
+from warmline.dialects import dialect_of, read_reply
 from warmline.dialects.sse import MAX_EVENT_BYTES
 from warmline.v1.common_pb2 import DIALECT_CHAT as CHAT
 from warmline.v1.common_pb2 import DIALECT_MESSAGES as MESSAGES
@@ -40,6 +41,14 @@ from warmline.v1.common_pb2 import DIALECT_RESPONSES as RESPONSES
 STREAMS = {MESSAGES: MESSAGES_STREAM, CHAT: CHAT_STREAM, RESPONSES: RESPONSES_STREAM}
 PAIRS = [(MESSAGES, MESSAGES), (MESSAGES, CHAT), (CHAT, CHAT), (RESPONSES, RESPONSES)]
 OVERLOADED = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+
+
+def fold_stream(stream, dialect):
+    return dialect_of(dialect).replies.fold_stream(stream)
+
+
+def as_stream(reply, dialect, include_usage):
+    return b"".join(dialect_of(dialect).replies.unfolded(json.loads(reply), with_usage=include_usage))
 
 
 def undated(result):
@@ -120,9 +129,9 @@ def test_a_translated_stream_that_fails_raises_in_the_sdk(ending, message):
 
 def test_our_own_error_event_raises_in_both_sdks():
     with pytest.raises(anthropic.APIError, match="it broke"):
-        read_with_anthropic(named(MESSAGE_EVENTS[0]) + error_event(MESSAGES, "it broke"))
+        read_with_anthropic(named(MESSAGE_EVENTS[0]) + dialect_of(MESSAGES).replies.error_event("it broke"))
     with pytest.raises(openai.APIError, match="it broke"):
-        read_with_openai(unnamed(CHAT_CHUNKS[0]) + error_event(CHAT, "it broke"))
+        read_with_openai(unnamed(CHAT_CHUNKS[0]) + dialect_of(CHAT).replies.error_event("it broke"))
 
 
 def test_a_cancelled_call_already_knows_its_input():

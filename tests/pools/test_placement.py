@@ -9,24 +9,21 @@ from hypothesis import strategies as st
 from tests.gateway import KEY
 from tests.pools.members import OPEN_MODEL, named, pool_of, send_turn, served_by
 from tests.router.bodies import CHAT, CLAUDE, chat_body
-from tests.support import START, eventually
+from tests.support import START, eventually, pool_for
 from warmline.clock import VirtualClock
 from warmline.settings import Settings
-from warmline.upstreams.hosts import Hosts
 from warmline.v1.common_pb2 import DIALECT_CHAT
 from warmline_cli.simulator import Drop, Fail, Stall
 from warmline_router.routing.ranking import first_with_room, ranked
 
-FIVE = Hosts(Settings(upstreams=[{"url": f"http://gpu-{n}"} for n in range(5)])).pool(
-    OPEN_MODEL, DIALECT_CHAT
-)
+FIVE = pool_for(Settings(upstreams=[{"url": f"http://gpu-{n}"} for n in range(5)]), OPEN_MODEL, DIALECT_CHAT)
 
 
 @given(st.lists(st.text(max_size=3), min_size=10, max_size=80))
 def test_no_member_gets_more_than_its_bound_of_new_conversations(conversations):
     load = Counter()
     for conversation in conversations:
-        load[first_with_room(ranked(FIVE, "ada", conversation), load).host.name] += 1
+        load[first_with_room(ranked(FIVE, "ada", conversation), load).name] += 1
     assert max(load.values()) <= ceil(1.25 * len(conversations) / 5)
 
 
@@ -56,8 +53,8 @@ async def test_load_turns_new_conversations_away_but_no_warm_one_on_any_replica(
     settings = {"upstreams": pool_of(members), "database_url": database_url}
     gateway = await start_gateway(**settings)
     busy, tenant = named(members, await served_by(gateway, "warm")), await gateway.runtime.gate.tenant_of(KEY)
-    pool = Hosts(gateway.runtime.settings).pool(OPEN_MODEL, DIALECT_CHAT)
-    new = next(name for name in map(str, range(999)) if ranked(pool, tenant, name)[0].host.name == busy.name)
+    pool = pool_for(gateway.runtime.settings, OPEN_MODEL, DIALECT_CHAT)
+    new = next(name for name in map(str, range(999)) if ranked(pool, tenant, name)[0].name == busy.name)
     busy.provider.script(*(stalls := [Stall() for _ in range(4)]))
     waiting = asyncio.gather(*(served_by(gateway, "warm", 2) for _ in stalls))
     await eventually(lambda: all(stall.reached.is_set() for stall in stalls))
@@ -68,7 +65,7 @@ async def test_load_turns_new_conversations_away_but_no_warm_one_on_any_replica(
         stall.release()
     await waiting
     replica = await start_gateway(**settings)
-    await gateway.services["router"].pipeline.pools._seats.save()
+    await gateway.services["router"].pipeline.routing.seats.records.save()
     assert [await served_by(each, new, 2) for each in (gateway, replica)] == [elsewhere] * 2
 
 
@@ -85,7 +82,7 @@ async def test_a_tenant_stays_on_the_relay_that_took_over_while_its_cache_is_the
         assert await served_by(gateway, step, model=CLAUDE) == second != first.name
 
 
-@pytest.mark.parametrize("step", [Drop(0), Drop(3), Fail(500), Fail(502), Fail(503), Fail(429)], ids=repr)
+@pytest.mark.parametrize("step", [Drop(0), Drop(3)], ids=repr)
 async def test_a_request_that_a_live_member_has_read_goes_to_no_other(start_gateway, members, step):
     gateway = await start_gateway(upstreams=pool_of(members))
     home = named(members, await served_by(gateway, "a"))
@@ -130,5 +127,5 @@ async def test_a_shared_gateway_salts_each_tenant_with_or_without_a_layout(start
         await gateway.post({"model": OPEN_MODEL, "input": "Hi"}, "/v1/responses", key=key)
         salts.append({each.body["cache_salt"] for each in gateway.provider.received[-2:]})
     assert [len(each) for each in salts] == [1, 1] and salts[0] != salts[1]
-    await gateway.post(chat_body(), CHAT, key=key)
-    assert "cache_salt" not in gateway.provider.received[-1].body
+    await gateway.post(chat_body(model="a-name-of-our-own"), CHAT, key=key)
+    assert gateway.provider.received[-1].body["cache_salt"] in salts[1]

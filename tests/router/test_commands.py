@@ -73,7 +73,7 @@ async def test_a_downgraded_host_is_listed_and_cleared(run, start_gateway):
     gateway = await start_gateway(SimulatedProvider(quirks=Quirks(refuse_1h=True)), ttl="1h")
     await gateway.post(messages_body())
     await gateway.settle()
-    await gateway.services["router"].pipeline.health.findings.save()
+    await gateway.services["router"].pipeline.routing.host_health.findings.save()
     assert "refuses 1h markers" in await run("hosts")
     assert (await run("hosts", "clear")).endswith("Cleared 1.")
     gateway.provider.quirks.refuse_1h = False

@@ -19,6 +19,7 @@ from warmline.settings import Settings
 from warmline.v1.router_pb2 import CompleteRequest
 from warmline_cli.serving.wiring import build_router
 from warmline_cli.simulator import Fail, Ledger, Quirks, Reply, SimulatedProvider, ToolCall
+from warmline_router.peers import Services
 from warmline_router.service import Router
 
 DAY = 86_400
@@ -38,20 +39,22 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize(
-    ("quirks", "ladder"),
-    [(Quirks(refuse_1h=True), ["1h", "5m"]), (Quirks(refuse_markers=True), ["1h", "5m", "none"])],
+    ("quirks", "ladder", "refusals"),
+    [(Quirks(refuse_1h=True), ["1h", "5m"], 1), (Quirks(refuse_markers=True), ["1h", "5m", "none"], 3)],
+    ids=["the refusal names our edit", "it names nothing"],
 )
-async def test_a_refusal_steps_down_and_is_remembered_across_a_restart_for_a_week(
-    start_gateway, quirks, ladder
+async def test_a_refusal_steps_down_and_is_remembered_across_a_restart_for_a_time(
+    start_gateway, quirks, ladder, refusals
 ):
     clock = VirtualClock(START)
     provider = SimulatedProvider(clock.now, quirks=quirks)
     same = {"upstreams": [{"name": "relay"}], "clock": clock, "ttl": "1h"}
     gateway = await start_gateway(provider, **same)
-    assert await attempts(gateway) == ladder
+    for _ in range(refusals):
+        assert await attempts(gateway) == ladder
     assert await attempts(gateway, messages_body(2)) == ladder[-1:]
     assert await attempts(gateway, key="sk-another-tenant") == ladder
-    await gateway.services["router"].pipeline.health.findings.save()
+    await gateway.services["router"].pipeline.routing.host_health.findings.save()
     restarted = await start_gateway(provider, **same)
     assert await attempts(restarted, messages_body(3)) == ladder[-1:]
     await restarted.runtime.advance_to(START + 7 * DAY + 1)
@@ -149,7 +152,7 @@ async def router_alone(start_runtime, provider, broken):
         upstreams=[{"url": "http://relay.test"}],
         cluster={"deadline_seconds": 0.05},
     )
-    return Router(runtime, dict.fromkeys(("assembler", "summarizer", "stats", "answers"), broken))
+    return Router(runtime, Services(broken, broken, broken, broken))
 
 
 async def complete(router, body, **fields):

@@ -7,11 +7,11 @@ import pytest
 
 from tests.gateway import KEY
 from tests.router.bodies import CHAT, CLAUDE, chat_body, messages_body
-from tests.support import START
+from tests.support import START, pool_for
 from warmline.clock import VirtualClock
 from warmline.errors import InvalidRequest, Misconfigured
 from warmline.settings import Settings, load_settings
-from warmline.upstreams.hosts import Hosts
+from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
 from warmline.v1.router_pb2 import CompleteRequest
 from warmline_cli.serving.wiring import build_router
@@ -32,7 +32,7 @@ from warmline_cli.simulator import SimulatedProvider
     ],
 )
 def test_an_address_works_however_much_of_it_was_pasted(typed, used):
-    assert Hosts(Settings(upstreams=[{"url": typed}])).pool(CLAUDE, DIALECT_CHAT)[0].route.url == used
+    assert pool_for(Settings(upstreams=[{"url": typed}]), CLAUDE, DIALECT_CHAT)[0].route.url == used
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_an_address_works_however_much_of_it_was_pasted(typed, used):
 )
 def test_a_bad_upstream_is_named_and_its_secret_is_not(upstream, named):
     with pytest.raises(Misconfigured, match=named) as error:
-        Hosts(load_settings(upstreams=[upstream]))
+        Upstreams(load_settings(upstreams=[upstream]))
     assert "secret" not in str(error.value)
 
 
@@ -73,15 +73,17 @@ async def test_without_an_upstream_a_keys_prefix_picks_the_host_and_no_other_key
 
 def test_an_upstream_that_names_a_model_wins_over_one_that_takes_any():
     upstreams = [{"url": "https://any.test"}, {"url": "https://claude.test", "models": ["Claude-*"]}]
-    hosts = Hosts(Settings(upstreams=upstreams))
-    served = [[each.host.name for each in hosts.pool(model, DIALECT_MESSAGES)] for model in (CLAUDE, "glm-5")]
+    settings = Settings(upstreams=upstreams)
+    served = [
+        [each.name for each in pool_for(settings, model, DIALECT_MESSAGES)] for model in (CLAUDE, "glm-5")
+    ]
     assert served == [["claude.test"], ["any.test"]]
 
 
 def test_a_callers_key_goes_only_to_the_pool_members_that_could_have_issued_it():
-    hosts = Hosts(Settings(upstreams=[{"url": "https://api.anthropic.com"}, {"url": "https://relay.test"}]))
+    settings = Settings(upstreams=[{"url": "https://api.anthropic.com"}, {"url": "https://relay.test"}])
     served = [
-        [each.host.name for each in hosts.pool(CLAUDE, DIALECT_MESSAGES, key)] for key in ("sk-ant-1", KEY)
+        [each.name for each in pool_for(settings, CLAUDE, DIALECT_MESSAGES, key)] for key in ("sk-ant-1", KEY)
     ]
     assert served == [["api.anthropic.com"], ["relay.test"]]
 

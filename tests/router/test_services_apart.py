@@ -19,7 +19,7 @@ from tests.support import eventually, free_port
 from warmline.errors import Misconfigured, TimedOut, Unavailable
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
-from warmline.upstreams.client import Provider
+from warmline.upstreams.client import UpstreamClient
 from warmline.v1.stats_pb2 import GetPageRequest
 from warmline.v1.stats_pb2_grpc import StatsServiceStub
 from warmline_cli.serving.servers import serving
@@ -77,7 +77,7 @@ async def test_a_router_that_stops_offers_its_spool_to_a_stats_that_has_just_sta
     settings = Settings(data_dir=tmp_path, upstreams=upstreams)
     async with open_runtime(settings, transport=SimulatedProvider().transport()) as runtime:
         router = build_router(runtime)
-        router.services["stats"].record_usage = stall_once
+        router.services.stats.record_usage = stall_once
         await complete(router, messages_body())
         await eventually(lambda: any(tmp_path.glob("usage-spool/*.usage")))
     assert arrived == [1, 1] and not any(tmp_path.glob("usage-spool/*"))
@@ -136,7 +136,7 @@ def test_an_upstream_is_reached_over_tls_only_if_its_certificate_is_trusted(tmp_
         writer.close()
 
     async def ask():
-        server, provider = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context), Provider()
+        server, provider = await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context), UpstreamClient()
         try:
             reply = await provider.send(
                 f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}", {}, b"ping"

@@ -1,7 +1,6 @@
 """Between turns: pings, summaries, and parallel requests to a cold cache."""
 
 import asyncio
-import json
 
 import pytest
 
@@ -9,11 +8,11 @@ from tests.gateway import METADATA
 from tests.router.bodies import CLAUDE, messages_body, ttls_in
 from tests.support import START, prose
 from warmline.clock import VirtualClock
+from warmline.dialects.messages import MESSAGES
 from warmline.models.profiles import profile_for
-from warmline.prompt.blocks import Prompt
-from warmline.v1.common_pb2 import DIALECT_MESSAGES, ForgetRequest
+from warmline.v1.common_pb2 import ForgetRequest
 from warmline_cli.simulator import Ledger, SimulatedProvider
-from warmline_router.background.pings import ping_bodies
+from warmline_router.background.pings import pings_of
 
 DAY = 86_400
 SUMMARY = "The user and the assistant talked about the harbor. " + prose(150, 3)
@@ -91,10 +90,10 @@ async def test_a_prefix_is_not_pinged_again_after(start_gateway, ending):
 )
 def test_a_ping_takes_the_cheapest_legal_form_that_reads_the_prefix(fields, limit):
     system = [{"type": "text", "text": LONG_PERSONA, "cache_control": {"type": "ephemeral"}}]
-    sent, ledger = Prompt.of(messages_body(3, system=system) | fields, DIALECT_MESSAGES), Ledger()
+    sent, ledger = MESSAGES.prompts.read(messages_body(3, system=system) | fields), Ledger()
     headers = {"anthropic-version": "2023-06-01"}
     ledger.bill("messages", headers, sent.fields, START).begin()
-    bodies = [json.loads(body) for body in ping_bodies(sent, len(sent.tool_blocks) + 1, profile_for(CLAUDE))]
+    bodies = [ping.document() for ping in pings_of(sent, len(sent.tools) + 1, profile_for(CLAUDE))]
     assert (bodies[0]["max_tokens"] if bodies else None) == limit
     for ping in bodies:
         assert ttls_in(ping) == ["5m"]

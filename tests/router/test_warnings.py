@@ -7,8 +7,17 @@ import pytest
 from tests.router.bodies import messages_body
 from tests.router.test_healing import Broken, complete, router_alone
 from tests.support import eventually, free_port
+from warmline.complaints import Complaints
 from warmline.storage.database import DatabaseDown
 from warmline_cli.simulator import SimulatedProvider
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    for logger in logging.root.manager.loggerDict.values():
+        for each in getattr(logger, "filters", ()):
+            if isinstance(each, Complaints):
+                each._made.clear()
 
 
 def warnings_in(caplog):

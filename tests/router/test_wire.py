@@ -135,6 +135,8 @@ async def test_a_proxy_that_fails_is_named_and_its_password_is_not(start_gateway
 
 async def test_a_pool_passes_over_a_member_that_the_proxy_cannot_reach(start_gateway, wire, set_proxies):
     set_proxies(HTTPS_PROXY=f"http://{wire.address}")
-    gateway = await start_gateway(upstreams=[{"url": "https://a.test"}, {"url": "https://b.test"}])
+    gateway = await start_gateway(
+        upstreams=[{"url": "https://a.test"}, {"url": "https://b.test"}], shared_keys=True
+    )
     assert (await gateway.post(messages_body())).status_code == 503
     assert {line.split()[1] for line, _, _ in wire.received} == {"a.test:443", "b.test:443"}

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import MASTER_KEY
-from warmline.settings.upstreams import Upstream
+from warmline.settings.upstreams import UpstreamSettings
 from warmline_cli.main import warmline
 from warmline_cli.simulator import Drop, Fail, Quirks, SimulatedProvider
 
@@ -32,7 +32,7 @@ def probe(doctor):
 
 def advised(result):
     printed = result.output[result.output.index("[[upstreams]]") :]
-    upstream = Upstream(**tomllib.loads(printed)["upstreams"][0])
+    upstream = UpstreamSettings(**tomllib.loads(printed)["upstreams"][0])
     return upstream.mode, upstream.max_ttl
 
 

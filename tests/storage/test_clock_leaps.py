@@ -14,6 +14,7 @@ from warmline.storage.database import metadata
 from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, records_table
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest
+from warmline_summarizer.summaries.finding import Found
 from warmline_summarizer.summaries.store import Pause
 from warmline_summarizer.summaries.timing import reason_to_wait
 
@@ -102,4 +103,4 @@ async def test_a_run_that_starts_far_ahead_says_so_and_sweeps_nothing(run, caplo
 @pytest.mark.parametrize(("lasts", "holds"), [(DAY, True), (YEAR, False)])
 def test_a_pause_that_was_dated_far_ahead_holds_no_summary_back(lasts, holds):
     pause = Pause("chat", START + lasts, failures=1)
-    assert bool(reason_to_wait(CompressRequest(), URGENCY_NOW, pause, None, None, START)) is holds
+    assert bool(reason_to_wait(CompressRequest(), URGENCY_NOW, pause, Found(), None, START)) is holds

@@ -5,14 +5,22 @@ from types import SimpleNamespace
 import httpx
 
 from tests.support import prose
+from warmline.dialects import dialect_of
 from warmline.jsonio import dumps
-from warmline.prompt.blocks import Prompt, parts_of, text_part
 from warmline.v1.common_pb2 import DIALECT_MESSAGES, Options, Route
 from warmline.v1.summarizer_pb2 import URGENCY_NOW, CompressRequest, GetContextRequest
 
 UPSTREAM = "http://provider.test/v1"
 THRESHOLD = 8000
 MARKER = {"cache_control": {"type": "ephemeral"}}
+
+
+def text_part(text):
+    return {"type": "text", "text": text}
+
+
+def outline_of(body, dialect=DIALECT_MESSAGES):
+    return dialect_of(dialect).prompts.read(body).outline
 
 
 def user(content):
@@ -80,7 +88,7 @@ class Chat:
         response = await self.context()
         summary = response.context.summary
         *earlier, last = [m for at, m in enumerate(self.messages) if at not in summary.replaced_messages]
-        *first, end = parts_of(last)
+        *first, end = last["content"] if isinstance(last["content"], list) else [text_part(last["content"])]
         system = [text_part(text) for text in (self.fields["system"], summary.text) if text]
         body = self.fields | {
             "system": system,
@@ -100,7 +108,7 @@ class Chat:
             "provider_headers": sent.headers,
             "sent_body": dumps(sent.body),
             "session": self.session,
-            "lasting_blocks": len(Prompt.of(sent.body, DIALECT_MESSAGES).blocks),
+            "lasting_blocks": len(outline_of(sent.body).blocks),
             "lasting_messages": len(self.messages),
         }
         return await self.stub.Compress(CompressRequest(**request | more), metadata=self.metadata)

@@ -4,12 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.summarizer.chats import MARKER, Chat, assistant, exchange, history_of, tool_round, user
-from warmline.prompt.blocks import Prompt, text_part
+from tests.summarizer.chats import (
+    MARKER,
+    Chat,
+    assistant,
+    exchange,
+    history_of,
+    outline_of,
+    text_part,
+    tool_round,
+    user,
+)
+from warmline.dialects import dialect_of
 from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import History
 from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
-from warmline_summarizer.writing.requests import has_open_tool_call
 
 MESSAGES = history_of(12)
 NOTE = {"role": "system", "content": "[Author's note: keep it light.]"}
@@ -17,7 +26,8 @@ THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "abc"}
 
 
 def seen(messages, dialect=DIALECT_MESSAGES, named="first"):
-    return History(Prompt.of({"model": "m", "messages": messages}, dialect), Owner(named))
+    prompt = dialect_of(dialect).prompts.read({"model": "m", "messages": messages})
+    return History(prompt.outline, Owner(named), prompt.text_of)
 
 
 def left_of(messages, written_for=MESSAGES, named="first"):
@@ -133,7 +143,9 @@ def test_whatever_is_left_out_roles_alternate_and_every_tool_call_keeps_its_resu
     assert all(
         (one["role"] == "assistant") != (other["role"] == "assistant") for one, other in pairwise(left)
     )
-    assert not has_open_tool_call(left)
+    blocks = outline_of({"messages": left}, dialect).history
+    assert blocks[-1].kind != "call"
+    assert all(after.is_result for block, after in pairwise(blocks) if block.kind == "call")
     assert str(left).count("'id'") == str(left).count("_id'")
 
 

@@ -5,10 +5,9 @@ import pytest
 from tests.summarizer.chats import Chat, assistant, history_of, user
 from tests.summarizer.test_through_the_gateway import SMALL, TOO_LONG, request, summary_calls, turn
 from tests.support import START, prose
-from warmline.prompt.blocks import Prompt
+from warmline.dialects import dialect_of
 from warmline.prompt.clauses import clauses_in, has_lost
-from warmline.upstreams.overflow import is_overflow
-from warmline.v1.common_pb2 import DIALECT_MESSAGES
+from warmline.providers.refusals import Refusal, classify
 from warmline_cli.simulator import Fail
 from warmline_summarizer.summaries.agents import is_agent_loop
 
@@ -63,7 +62,8 @@ def test_user_turns_that_a_program_writes_make_an_agent(reply, answer, is_agent)
     rounds = [(assistant(reply), user(answer.format(prose(20, number)))) for number in range(10)]
     messages = [user("Begin."), *(message for each in rounds for message in each)]
 
-    assert is_agent_loop(Prompt.of(request(messages), DIALECT_MESSAGES)) == is_agent
+    prompt = dialect_of(DIALECT_MESSAGES).prompts.read(request(messages))
+    assert is_agent_loop(prompt.outline, prompt) == is_agent
 
 
 @pytest.mark.parametrize("other", [{"metadata": {"user_id": "ben"}}, {"metadata": {}}, {"session_id": "2"}])
@@ -160,4 +160,4 @@ async def test_the_verdict_says_that_the_budget_is_spent(start_gateway, model, c
     ],
 )
 def test_only_a_refusal_about_the_inputs_length_is_an_overflow(words, is_about_length):
-    assert is_overflow(400, words.encode()) == is_about_length
+    assert (classify(400, words.encode()) == Refusal.TOO_LONG) == is_about_length

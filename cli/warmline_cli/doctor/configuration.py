@@ -7,12 +7,12 @@ from warmline.errors import Misconfigured
 from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline.settings.answers import SEMANTIC_PROFILES
-from warmline.upstreams.hosts import Host, Hosts, is_private
+from warmline.upstreams.resolving import Upstream, Upstreams, is_private
 from warmline_cli.doctor.findings import Finding
 from warmline_summarizer import configuration as summarizer
 
 
-async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
+async def check(runtime: Runtime, upstreams: Upstreams) -> AsyncIterator[Finding]:
     settings = runtime.settings
     yield _settings(settings)
     for finding in _missing_extras(settings):
@@ -30,10 +30,10 @@ async def check(runtime: Runtime, hosts: Hosts) -> AsyncIterator[Finding]:
         )
     if settings.observe:
         yield Finding("note", "observe", "on, so requests are only measured and nothing is saved")
-    if not hosts.configured:
+    if not upstreams.configured:
         yield Finding("note", "upstream", "none is set, so only Anthropic's and OpenRouter's keys will work")
-    for host in hosts.configured:
-        yield _upstream(host)
+    for upstream in upstreams.configured:
+        yield _upstream(upstream)
 
 
 def _settings(settings: Settings) -> Finding:
@@ -60,9 +60,9 @@ def _loads(module: str) -> bool:
     return True
 
 
-def _upstream(host: Host) -> Finding:
-    key = "a configured key" if host.key else "each caller's own key"
-    text = f"{host.name}, in {host.mode or 'the mode that suits each request'}, with {key}"
-    if host.url("").startswith("http:") and not is_private(host.hostname):
+def _upstream(upstream: Upstream) -> Finding:
+    key = "a configured key" if upstream.key else "each caller's own key"
+    text = f"{upstream.name}, in {upstream.mode or 'the mode that suits each request'}, with {key}"
+    if upstream.url("").startswith("http:") and not is_private(upstream.hostname):
         return Finding("fault", "upstream", f"{text}. Plain http exposes keys and prompts: use https")
     return Finding("ok", "upstream", text)

@@ -4,37 +4,35 @@ import json
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
+from warmline.dialects import DIALECTS
 from warmline.models.prices import prompt_tokens, written_tokens
-from warmline.upstreams.hosts import MODES, Host, Target, target_for
+from warmline.providers import MODES, mode_name, provider_named
+from warmline.settings import Settings
+from warmline.upstreams.resolving import Target, Upstream
 from warmline.v1 import common_pb2 as pb
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import REPEATS, Evidence
 
-_MODE_NAMES = {number: name for name, number in MODES.items()}
-_USUAL_MODELS = {
-    None: "claude-sonnet-4-6",
-    "anthropic-bp": "claude-sonnet-4-6",
-    "or-blocks": "anthropic/claude-sonnet-4.6",
-}
 
-
-def usual_model(host: Host) -> str | None:
-    named = (name for name in (*host.settings.models, *host.settings.aliases) if not set(name) & set("*?["))
-    return next(named, None if host.settings.models else _USUAL_MODELS.get(host.mode))
+def usual_model(upstream: Upstream) -> str | None:
+    chosen = upstream.settings
+    named = (name for name in (*chosen.models, *chosen.aliases) if not set(name) & set("*?["))
+    facts = provider_named(upstream.provider, upstream.mode or DIALECTS[0].usual_mode).facts
+    return next(named, None if chosen.models else facts.usual_model or None)
 
 
 def mode_of(target: Target) -> str:
-    return _MODE_NAMES[target.route.mode]
+    return mode_name(target.route)
 
 
-def targets_to_try(host: Host, model: str) -> list[Target]:
+def targets_to_try(upstream: Upstream, model: str, settings: Settings) -> list[Target]:
     """The mode in force comes first. Only a Claude model on a relay may need another."""
-    usual = target_for(host, model, pb.DIALECT_UNSPECIFIED)
+    usual = upstream.target(model, None)
     targets = {mode_of(usual): usual}
     if usual.is_claude and usual.is_relay:
         for mode in MODES:
-            other = Host(host.settings.model_copy(update={"mode": mode}))
-            targets.setdefault(mode, target_for(other, model, pb.DIALECT_CHAT))
+            other = Upstream(upstream.settings.model_copy(update={"mode": mode}), settings)
+            targets.setdefault(mode, other.target(model, None))
     return list(targets.values())
 
 
@@ -91,9 +89,9 @@ def _reading(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("fault", "stays pinned", f"no, only {repeats}: ask its operator for sticky routing")
 
 
-def settings_for(host: Host, evidence: Evidence) -> str:
+def settings_for(upstream: Upstream, evidence: Evidence) -> str:
     """An `[[upstreams]]` entry. An address's query may hold a key, so it is not printed."""
-    address = urlsplit(host.settings.url)
+    address = urlsplit(upstream.settings.url)
     url = json.dumps(address._replace(query="").geturl(), ensure_ascii=False)
     lines = [
         "[[upstreams]]",

@@ -3,14 +3,15 @@
 import asyncio
 import random
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from warmline import dialects
+from warmline.dialects.shapes import parse
 from warmline.errors import Unavailable
-from warmline.jsonio import Json, dumps
-from warmline.models.profiles import ModelProfile, profile_for
-from warmline.upstreams.client import Provider
-from warmline.upstreams.hosts import Target
+from warmline.prompt.edits import NO_EDITS, Edits, marks_at
+from warmline.providers import Call, Pin
+from warmline.upstreams.calls import written
+from warmline.upstreams.client import UpstreamClient
+from warmline.upstreams.resolving import Target
 from warmline.v1 import common_pb2 as pb
 
 REPEATS = 4  # A relay that rotates over its backends misses on at least one of these.
@@ -51,13 +52,13 @@ class _NotServed(Exception):
 
 
 class Probe:
-    def __init__(self, provider: Provider, target: Target, model: str, key: str) -> None:
-        self.target, self.model, self._provider, self._key = target, model, provider, key
-        self._profile: ModelProfile = profile_for(target.route.known_model or model)
-        self._pin = target.route.pin or f"warmline-doctor-{secrets.token_hex(8)}"
-        self._marks = target.route.mode != pb.MODE_OAI_PASSTHROUGH and (
-            target.is_claude or self._profile.takes_markers
+    def __init__(self, client: UpstreamClient, target: Target, model: str, key: str) -> None:
+        self.target, self.model, self._client, self._key = target, model, client, key
+        self._profile, self._pin = target.profile, f"warmline-doctor-{secrets.token_hex(8)}"
+        style = target.provider.marker_style(
+            target.dialect, target.provider.profile(target.model), openai_fields=False
         )
+        self._marks = bool(style) and (target.is_claude or self._profile.takes_markers)
         is_alias = target.is_claude and self._profile.family != "claude"
         self._words = (_HIGHEST_MINIMUM if is_alias else self._profile.min_tokens) * 5 // 4
 
@@ -77,7 +78,7 @@ class Probe:
 
     async def _gather(self, evidence: Evidence) -> None:
         prefix = self._new_prefix()
-        marker = {"type": "ephemeral"} if self._marks else None
+        marker = pb.TTL_5M if self._marks else None
         first = await (self._ask_unless_refused if marker else self._ask)(prefix, marker)
         if first is None:
             evidence.first, evidence.refuses_markers = await self._ask(prefix, None), True
@@ -87,7 +88,7 @@ class Probe:
             await asyncio.sleep(_BACKGROUND_WRITE_SECONDS)
         evidence.repeats = [await self._ask(prefix, marker) for _ in range(REPEATS)]
         if marker and evidence.hits and (self.target.is_claude or self._profile.longest_lifetime >= 3600):
-            evidence.hour = await self._ask_unless_refused(self._new_prefix(), marker | {"ttl": "1h"})
+            evidence.hour = await self._ask_unless_refused(self._new_prefix(), pb.TTL_1H)
             evidence.refuses_hour = evidence.hour is None
 
     def _new_prefix(self) -> str:
@@ -95,7 +96,7 @@ class Probe:
             random.choices(_WORDS, k=self._words)
         )
 
-    async def _ask_unless_refused(self, prefix: str, marker: Json | None) -> pb.Usage | None:
+    async def _ask_unless_refused(self, prefix: str, marker: pb.Ttl.ValueType | None) -> pb.Usage | None:
         try:
             return await self._ask(prefix, marker)
         except _NotServed as refusal:
@@ -103,16 +104,13 @@ class Probe:
                 return None
             raise
 
-    async def _ask(self, prefix: str, marker: Json | None) -> pb.Usage:
-        route = self.target.route
-        reply = await self._provider.send(
-            route.url, self.target.headers(self._key), dumps(self._body(prefix, marker))
-        )
+    async def _ask(self, prefix: str, marker: pb.Ttl.ValueType | None) -> pb.Usage:
+        target = replace(self.target, key="callers")
+        call = await target.provider.sign(self._call(prefix, marker), target.credentials(self._key))
+        reply = await self._client.send(call.url, call.headers, call.body)
         body = await reply.read()
-        if reply.status == 200:
-            outcome = dialects.read_reply(body, route.dialect, route.dialect)[1]
-            if outcome.complete:
-                return outcome.usage
+        if reply.status == 200 and (outcome := target.dialect.replies.outcome(parse(body))).complete:
+            return outcome.usage
         said = body.decode(errors="replace")
         said = " ".join((said.replace(self._key, "[key]") if self._key else said).split())[:200]
         message = f"the upstream answered {reply.status}: {said}"
@@ -120,19 +118,17 @@ class Probe:
             _NotServed(reply.status, message) if reply.status in (200, *_NOT_SERVED) else Unavailable(message)
         )
 
-    def _body(self, prefix: str, marker: Json | None) -> Json:
-        route = self.target.route
-        system = [{"type": "text", "text": prefix, "cache_control": marker}] if marker else prefix
-        question = {"role": "user", "content": "Reply with OK."}
-        if route.dialect == pb.DIALECT_MESSAGES:
-            body: Json = {"max_tokens": OUTPUT_TOKENS, "system": system, "messages": [question]}
-        else:
-            limit = "max_completion_tokens" if self._profile.family == "openai" else "max_tokens"
-            body = {limit: OUTPUT_TOKENS, "messages": [{"role": "system", "content": system}, question]}
-        if route.mode == pb.MODE_ANTHROPIC_BP:
-            body["metadata"] = {"user_id": self._pin}
-        elif route.mode == pb.MODE_OR_BLOCKS:
-            body["session_id"] = self._pin
-        elif route.openai_cache_fields:
-            body["prompt_cache_key"] = self._pin
-        return {"model": self.model, **body}
+    def _call(self, prefix: str, marker: pb.Ttl.ValueType | None) -> Call:
+        target, question = self.target, pb.Turn(role=pb.ROLE_USER, text="Reply with OK.")
+        prompt = target.dialect.typed(
+            pb.Conversation(model=self.model, max_tokens=OUTPUT_TOKENS, persona=prefix, history=[question])
+        )
+        edits = (
+            Edits(marker_style="lifetime", marks=marks_at(prompt.outline, {1: marker}))
+            if marker
+            else NO_EDITS
+        )
+        sent = written(target.route, prompt, {}, edits, Pin(self._pin, self._pin))
+        return target.provider.prepare(
+            target.route, sent.prompt, {"content-type": "application/json"} | sent.headers
+        )

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from warmline.auth import LOCAL_TENANT, Caller
 from warmline.errors import Unavailable
 from warmline.runtime import Runtime
-from warmline.upstreams.hosts import Host, Hosts
-from warmline.v1.common_pb2 import DIALECT_UNSPECIFIED, Usage
+from warmline.upstreams.resolving import Upstream, Upstreams
+from warmline.v1.common_pb2 import Usage
 from warmline_cli.doctor import configuration, diagnosis
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
@@ -19,45 +20,50 @@ _COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
 
 async def examine(runtime: Runtime, model: str | None, key: str, agreed: bool) -> bool:
     """Says whether all is well."""
-    hosts = Hosts(runtime.settings)
+    upstreams = Upstreams(runtime.settings)
     click.secho("Configuration", bold=True)
-    results = [_show([finding async for finding in configuration.check(runtime, hosts)])]
-    if not (hosts.configured or key):
+    results = [_show([finding async for finding in configuration.check(runtime, upstreams)])]
+    if not (upstreams.configured or key):
         click.echo("\nTo probe an upstream, add --upstream URL, or --key-env NAME for one of those two.")
         return all(results)
     serving = (
-        [target.host for target in hosts.pool(model, DIALECT_UNSPECIFIED, key)]
+        [
+            target.upstream
+            for target in upstreams.pool(model, None, Caller(LOCAL_TENANT, key, may_use_configured_keys=True))
+        ]
         if model
-        else hosts.reachable(key)
+        else upstreams.reachable(key)
     )
-    if key and not model and len({host.settings.url for host in serving if not host.key}) > 1:
+    if key and not model and len({upstream.settings.url for upstream in serving if not upstream.key}) > 1:
         raise click.UsageError(
             "--key-env: that key may suit only one upstream; choose with --upstream or --model"
         )
-    for host in serving:
-        if chosen := model or diagnosis.usual_model(host):
-            results.append(await _examine_upstream(runtime, host, chosen, host.key or key, agreed))
+    for upstream in serving:
+        if chosen := model or diagnosis.usual_model(upstream):
+            results.append(await _examine_upstream(runtime, upstream, chosen, upstream.key or key, agreed))
         else:
-            click.echo(f"\nTo probe {host.name}, name one of its models with --model.")
+            click.echo(f"\nTo probe {upstream.name}, name one of its models with --model.")
     return all(results)
 
 
-async def _examine_upstream(runtime: Runtime, host: Host, model: str, key: str, agreed: bool) -> bool:
-    targets = diagnosis.targets_to_try(host, model)
-    click.secho(f"\n{printable(model)} on {host.name}", bold=True)
-    click.echo(_cost(runtime, [Probe(runtime.provider, target, model, "") for target in targets]))
+async def _examine_upstream(runtime: Runtime, upstream: Upstream, model: str, key: str, agreed: bool) -> bool:
+    targets = diagnosis.targets_to_try(upstream, model, runtime.settings)
+    click.secho(f"\n{printable(model)} on {upstream.name}", bold=True)
+    click.echo(_cost(runtime, [Probe(runtime.client, target, model, "") for target in targets]))
     if not (agreed or _confirmed()):
         click.echo("Nothing was sent. Pass --yes to probe without being asked.")
         return True
     if not key and not agreed and sys.stdin.isatty():
-        key = click.prompt(f"Key for {host.name}", default="", show_default=False, hide_input=True).strip()
+        key = click.prompt(
+            f"Key for {upstream.name}", default="", show_default=False, hide_input=True
+        ).strip()
     if not (key.isascii() and key.isprintable()):
         raise click.UsageError("a key is one line of ASCII")
     tried: list[Evidence] = []
     for target in targets:
         click.echo(f"In {diagnosis.mode_of(target)}:")
         try:
-            tried.append(await Probe(runtime.provider, target, model, key).run())
+            tried.append(await Probe(runtime.client, target, model, key).run())
         except Unavailable as error:
             hint = "" if key else ". No key was sent: name its environment variable with --key-env"
             return _show([Finding("fault", "answers", f"no, {error}{hint}")])
@@ -65,7 +71,7 @@ async def _examine_upstream(runtime: Runtime, host: Host, model: str, key: str, 
         if tried[-1].hits:
             break
     if evidence := diagnosis.best(tried):
-        click.echo(f"\nSettings for warmline.toml:\n\n{diagnosis.settings_for(host, evidence)}")
+        click.echo(f"\nSettings for warmline.toml:\n\n{diagnosis.settings_for(upstream, evidence)}")
     else:
         click.echo(
             "\nNo mode got an answer. Check the address, and name a model that it serves with --model."

@@ -60,7 +60,7 @@ async def run(settings: Settings, calls: Iterable[Call], start: float) -> Outcom
         async with open_player(apart, VirtualClock(start), WithoutPseudonyms(Network())) as player:
             failures = [failure async for failure in player.play(calls)]
             operator = Caller(LOCAL_TENANT, is_operator=True)
-            stats = await player.router.peers.stats.wait_for("get_stats", GetStatsRequest(), operator)
+            stats = await player.router.services.stats.get_stats(GetStatsRequest(), operator)
     return Outcome(stats.totals, failures)
 
 

@@ -11,7 +11,7 @@ from warmline.clock import Clock
 from warmline.jsonio import Json
 from warmline.models.prices import PriceList, Rates
 from warmline.settings import Settings
-from warmline.settings.upstreams import Upstream
+from warmline.settings.upstreams import UpstreamSettings
 from warmline_cli import simulator
 from warmline_cli.replay import replies
 from warmline_cli.replay.player import current_call
@@ -29,10 +29,10 @@ AUTOMATIC = {"automatic_5m": "5m", "automatic_1h": "1h"}
 
 # Where requests go when no upstream is configured. The names only select the simulated rules.
 USUAL_UPSTREAMS = [
-    Upstream(url="https://api.anthropic.com", models=("claude*",)),
-    Upstream(url="https://api.openai.com", models=("gpt-*", "o[0-9]*")),
-    Upstream(url="https://openrouter.ai", models=("*/*",)),
-    Upstream(url="https://relay.invalid"),
+    UpstreamSettings(url="https://api.anthropic.com", models=("claude*",)),
+    UpstreamSettings(url="https://api.openai.com", models=("gpt-*", "o[0-9]*")),
+    UpstreamSettings(url="https://openrouter.ai", models=("*/*",)),
+    UpstreamSettings(url="https://relay.invalid"),
 ]
 
 _SUMMARY_WORD = "and "  # One simulated token.
@@ -91,7 +91,7 @@ class Meter(httpx.AsyncBaseTransport):
 
 
 class _Provider(SimulatedProvider):
-    def __init__(self, meter: Meter, upstream: Upstream, settings: Settings) -> None:
+    def __init__(self, meter: Meter, upstream: UpstreamSettings, settings: Settings) -> None:
         address = httpx.URL(upstream.url)
         is_openrouter = address.host == "openrouter.ai" or (upstream.mode or settings.mode) == "or-blocks"
         flavour: Flavour = "openrouter" if is_openrouter else "relay"

@@ -72,7 +72,7 @@ def _greet(settings: Settings, role: str, running: Running) -> None:
     log.info("%s is listening on %s, and for gRPC on %s", name, running.url, running.grpc_address)
     if "router" in running.services:
         log.info("Use that address as your client's base URL. Savings: %s/cache-stats", running.url)
-        if not settings.upstreams:
+        if not (settings.upstreams or settings.provider):
             log.info("No --upstream is set, so only Anthropic's and OpenRouter's keys will work")
         if settings.needs_keys:
             log.info("Every call needs a gateway key: see `warmline keys create`")

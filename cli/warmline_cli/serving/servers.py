@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import grpc
 import uvicorn
@@ -22,10 +22,10 @@ from warmline.rpc.services import MESSAGE_LIMITS, add_service
 from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline_cli.serving.ports import BACKLOG, free_port, listen
-from warmline_cli.serving.wiring import ROUTER, SERVICES, build_router, build_split_router
+from warmline_cli.serving.wiring import ROUTER, SERVICES, build_router, local_services, remote_services
 
 if TYPE_CHECKING:
-    from warmline_router.service import Router
+    from warmline.rpc.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Run
     settings, front = runtime.settings, SERVICES.get(role, ROUTER)
     probes = Probes(partial(_condition, runtime, checks_keys=front is ROUTER))
     runtime.every(_REPORT_SECONDS, partial(_report_damage, runtime), also_at_close=True)
-    app, services = (_build_traced if settings.cluster.traces_endpoint else _build)(runtime, role, probes)
+    app, services = _build(runtime, role, probes)
     listener = _listen(settings, front.http_port if settings.http_port is None else settings.http_port)
     with listener:
         rpc, health_service = await _grpc_server(runtime, services, is_internal=front is not ROUTER)
@@ -88,27 +88,37 @@ async def _report_damage(runtime: Runtime) -> None:
 
 
 def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
-    if role not in (ALL_IN_ONE, ROUTER.name):
-        return probes, {role: SERVICES[role].build(runtime)}
-    from warmline_router.http.app import HttpApp  # Other services' processes load none of the router.
+    """A router serves the other services' calls too, wherever they run."""
+    tracing, is_remote = _tracing(runtime, role), role == ROUTER.name
 
-    router = build_router(runtime) if role == ALL_IN_ONE else build_split_router(runtime)
-    return HttpApp(router, probes), {ROUTER.name: router, **(router.services if role == ALL_IN_ONE else {})}
+    def traced(services: dict[str, object], *, is_remote: bool = False) -> dict[str, object]:
+        return {
+            name: tracing.around_service(SERVICES[name].descriptor, each, is_remote=is_remote)
+            if tracing
+            else each
+            for name, each in services.items()
+        }
+
+    app: App = probes
+    if role in (ALL_IN_ONE, ROUTER.name):
+        from warmline_router.http.app import HttpApp  # Other services' processes load none of the router.
+
+        services = traced((remote_services if is_remote else local_services)(runtime), is_remote=is_remote)
+        router = build_router(runtime, services)
+        app, services = HttpApp(router, probes), traced({ROUTER.name: router}) | services
+    else:
+        services = traced({role: SERVICES[role].build(runtime)})
+    return tracing.around_app(app) if tracing else app, services
 
 
-def _build_traced(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, object]]:
+def _tracing(runtime: Runtime, role: str) -> "Tracing | None":
+    if not runtime.settings.cluster.traces_endpoint:
+        return None
     try:
         from warmline.rpc.tracing import Tracing
     except ImportError:
         raise Misconfigured("cluster.traces_endpoint: traces need the `otel` extra") from None
-    tracing = Tracing(runtime, "warmline" if role == ALL_IN_ONE else f"warmline-{role}")
-    app, services = _build(runtime, role, probes)
-    for name, service in services.items():
-        tracing.trace_served(SERVICES[name].descriptor, service)
-    if role == ROUTER.name:
-        for name, remote in cast("Router", services[role]).services.items():
-            tracing.trace_remote(SERVICES[name].descriptor, remote)
-    return tracing.around_app(app), services
+    return Tracing(runtime, "warmline" if role == ALL_IN_ONE else f"warmline-{role}")
 
 
 async def _grpc_server(

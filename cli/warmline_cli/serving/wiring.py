@@ -1,6 +1,7 @@
 """Puts the services together: all in one process, or each on its own with gRPC between them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -65,16 +66,21 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-def build_router(runtime: Runtime) -> "Router":
-    """The whole gateway, without sockets. The other services are in its `services`."""
-    router: Router = ROUTER.build(runtime, {each.name: each.build(runtime) for each in BEHIND_THE_ROUTER})
+def build_router(runtime: Runtime, services: Mapping[str, Any] | None = None) -> "Router":
+    """Without `services`, it is the whole gateway, but for sockets."""
+    from warmline_router.peers import Services
+
+    router: Router = ROUTER.build(runtime, Services(**(services or local_services(runtime))))
     return router
 
 
-def build_split_router(runtime: Runtime) -> "Router":
-    """A router that finds the other services at the addresses in `[cluster]`."""
-    router: Router = ROUTER.build(runtime, {each.name: _connect(runtime, each) for each in BEHIND_THE_ROUTER})
-    return router
+def local_services(runtime: Runtime) -> dict[str, object]:
+    return {each.name: each.build(runtime) for each in BEHIND_THE_ROUTER}
+
+
+def remote_services(runtime: Runtime) -> dict[str, object]:
+    """Stand-ins for the services at the addresses in `[cluster]`."""
+    return {each.name: _connect(runtime, each) for each in BEHIND_THE_ROUTER}
 
 
 def _connect(runtime: Runtime, service: Service) -> object:

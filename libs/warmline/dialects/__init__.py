@@ -1,51 +1,62 @@
-"""The providers' wire formats, and Chat spoken to a Messages upstream. Nothing here does I/O.
+"""The providers' wire formats, a package each. Nothing here does I/O; nothing outside spells their fields.
 
-A dialect is a `warmline.v1.common_pb2.Dialect` value. The client's and the upstream's are equal, or
-the client speaks Chat and the upstream Messages.
-
-Requests (a malformed or unsupported one raises `InvalidRequest`):
-    chat_to_messages(document, profile, system_messages=...) -> Json   shares values with its input
-    typed_request(conversation, dialect) -> Json                       leaves `volatile` out
-
-Replies (whatever the upstream sends, these never raise):
-    read_reply(body, upstream, client) -> (body for the client, Outcome)
-    reply_text(body, dialect) -> str
-    models_to_chat(body) -> bytes
-    open_stream(upstream, client, client_wants_usage=...) -> StreamReader
-        Send on what `feed(chunk)` returns, which may be empty, and at the end what `finish()` returns.
-        `outcome` is valid at any moment.
-
-Errors:
-    error_body(dialect, status, message) -> bytes
-    error_event(dialect, message) -> bytes       ends a stream that broke
-    translate_error(body, status) -> bytes       Messages to Chat
-
-Stored answers:
-    fold_stream(data, dialect) -> bytes | None   a whole stream as a plain reply; None unless complete
-    as_stream(reply, dialect, include_usage=...) -> bytes   `InvalidRequest` if nested too deeply to write
+A dialect reads a request as a `Prompt`, whose `outline` is all that services see; `writing.write` puts
+their edits into it. To add a dialect, write its package and add it to `DIALECTS`.
 """
 
-from warmline.dialects.error_formats import error_body, error_event, translate_error
-from warmline.dialects.outcome import Outcome
-from warmline.dialects.replies import models_to_chat, read_reply, reply_text
-from warmline.dialects.sse import StreamReader
-from warmline.dialects.stored import as_stream, fold_stream
-from warmline.dialects.streams import open_stream
-from warmline.dialects.translate.request import chat_to_messages
-from warmline.dialects.typed import typed_request
+from collections.abc import Container
 
-__all__ = [
-    "Outcome",
-    "StreamReader",
-    "as_stream",
-    "chat_to_messages",
-    "error_body",
-    "error_event",
-    "fold_stream",
-    "models_to_chat",
-    "open_stream",
-    "read_reply",
-    "reply_text",
-    "translate_error",
-    "typed_request",
-]
+from warmline.dialects.base import Dialect, Translation
+from warmline.dialects.chat import CHAT
+from warmline.dialects.messages import MESSAGES
+from warmline.dialects.outcome import Outcome
+from warmline.dialects.prompt import Prompt
+from warmline.dialects.responses import RESPONSES
+from warmline.dialects.shapes import parse
+from warmline.dialects.translate.chat_to_messages import ChatToMessages
+from warmline.errors import InvalidRequest
+from warmline.v1 import common_pb2 as pb
+
+__all__ = ["DIALECTS", "Dialect", "Outcome", "Prompt", "Translation"]
+
+DIALECTS = (MESSAGES, CHAT, RESPONSES)
+
+_BY_ID = {pb.DIALECT_UNSPECIFIED: MESSAGES} | {each.id: each for each in DIALECTS}
+_BY_ENDPOINT = {path: each for each in DIALECTS for path in (each.endpoint, each.counting_endpoint) if path}
+_TRANSLATIONS = {(CHAT, MESSAGES): ChatToMessages}
+
+
+def dialect_of(value: pb.Dialect.ValueType) -> Dialect:
+    if (dialect := _BY_ID.get(value)) is None:
+        raise InvalidRequest("dialect: not one that this version knows")
+    return dialect
+
+
+def dialect_at(path: str) -> Dialect | None:
+    """The dialect that generates or counts tokens there. `path` is what follows the version."""
+    return _BY_ENDPOINT.get(path)
+
+
+def dialect_with(header_names: Container[str]) -> Dialect:
+    """A guess, for a request to some other endpoint."""
+    return next((each for each in DIALECTS if any(name in header_names for name in each.headers)), CHAT)
+
+
+def translates(client: Dialect, upstream: Dialect) -> bool:
+    return (client, upstream) in _TRANSLATIONS
+
+
+def translation(client: Dialect, upstream: Dialect, asked: Prompt | None = None) -> Translation:
+    return _TRANSLATIONS.get((client, upstream), Translation)(upstream, asked)
+
+
+def read_reply(
+    body: bytes, upstream: pb.Dialect.ValueType, client: pb.Dialect.ValueType
+) -> tuple[bytes, Outcome]:
+    """The body as the client should get it, and what it tells."""
+    return translation(dialect_of(client), dialect_of(upstream)).reply(body)
+
+
+def reply_text(body: bytes, dialect: pb.Dialect.ValueType) -> str:
+    """What the model said, without its thinking or tool calls."""
+    return dialect_of(dialect).replies.text(parse(body))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warmline.dialects.shapes import as_object, as_objects, as_text
+from warmline.dialects.shapes import as_text
 from warmline.dialects.usage import read_usage
 from warmline.jsonio import Json
 from warmline.v1.common_pb2 import Usage
@@ -26,46 +26,6 @@ class Outcome:
     served_by: str = ""  # The provider that OpenRouter chose.
 
 
-def note_message(outcome: Outcome, message: Json) -> None:
-    """A Messages reply, or the part of one that an event holds."""
-    _note_shared(outcome, message, cache_is_inside_input=False)
-    for block in as_objects(message.get("content")):
-        if block.get("type") in ("thinking", "redacted_thinking"):
-            _note_signature(outcome, block)
-    _note_stop(outcome, message.get("stop_reason"))
-
-
-def note_completion(outcome: Outcome, completion: Json) -> None:
-    """A Chat reply or chunk."""
-    _note_shared(outcome, completion, cache_is_inside_input=True)
-    for choice in as_objects(completion.get("choices")):
-        message = as_object(choice.get("message") or choice.get("delta"))
-        for detail in as_objects(message.get("reasoning_details") or message.get("thinking_blocks")):
-            _note_signature(outcome, detail)
-        if message.get("refusal"):
-            _note_stop(outcome, "refusal")
-        if message.get("tool_calls"):  # Some servers say "stop" after a tool call.
-            _note_stop(outcome, "tool_calls")
-        _note_stop(outcome, "error" if choice.get("error") else choice.get("finish_reason"))
-
-
-def note_response(outcome: Outcome, response: Json) -> None:
-    """A Responses reply, or the copy of it in an event."""
-    _note_shared(outcome, response, cache_is_inside_input=True)
-    match response.get("status"):
-        case "completed":
-            items = as_objects(response.get("output"))
-            if any(as_text(item.get("type")).endswith("_call") and "call_id" in item for item in items):
-                _note_stop(outcome, "tool_calls")
-            parts = (part for item in items for part in as_objects(item.get("content")))
-            _note_stop(outcome, "refusal" if any(part.get("type") == "refusal" for part in parts) else "end")
-        case "incomplete":
-            filtered = as_object(response.get("incomplete_details")).get("reason") == "content_filter"
-            _note_stop(outcome, "refusal" if filtered else "length")
-        case "failed" | "cancelled":
-            note_failure(outcome)
-
-
 def note_failure(outcome: Outcome) -> None:
     outcome.stop_reason, outcome.complete = "error", False
 
@@ -74,7 +34,7 @@ def note_end(outcome: Outcome) -> None:
     outcome.complete = outcome.stop_reason != "error"
 
 
-def _note_shared(outcome: Outcome, document: Json, *, cache_is_inside_input: bool) -> None:
+def note_shared(outcome: Outcome, document: Json, *, cache_is_inside_input: bool) -> None:
     usage = read_usage(document, cache_is_inside_input=cache_is_inside_input)
     if usage is not None:
         outcome.usage = usage
@@ -83,13 +43,13 @@ def _note_shared(outcome: Outcome, document: Json, *, cache_is_inside_input: boo
         note_failure(outcome)
 
 
-def _note_signature(outcome: Outcome, block: Json) -> None:
+def note_signature(outcome: Outcome, block: Json) -> None:
     outcome.thinking_signature = outcome.thinking_signature or as_text(
         block.get("signature") or block.get("data")
     )
 
 
-def _note_stop(outcome: Outcome, reason: object) -> None:
+def note_stop(outcome: Outcome, reason: object) -> None:
     if not as_text(reason):
         return
     stop_reason = _STOP_REASONS.get(as_text(reason), "end")

@@ -54,3 +54,9 @@ def as_text(value: Any) -> str:
 def as_count(*candidates: Any) -> int:
     """The first candidate that is a plausible count above zero, else zero."""
     return next((value for value in candidates if type(value) is int and 0 < value < _MAX_COUNT), 0)
+
+
+def joined_text(content: Any) -> str:
+    """The words of a content, which is a string or a list of parts."""
+    parts = (part for part in as_objects(content) if part.get("type") in ("text", "output_text"))
+    return as_text(content) or "".join(as_text(part.get("text")) for part in parts)

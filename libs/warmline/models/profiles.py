@@ -10,7 +10,8 @@ import msgspec
 
 
 class ModelProfile(msgspec.Struct, frozen=True):
-    family: str = "other"
+    family: str = "other"  # "other" is a name that tells nothing, such as a relay's alias.
+    open_weights: bool = True  # It may run on a user's own server.
     min_tokens: int = 1024
     takes_markers: bool = False  # Caches only up to a `cache_control` marker.
     charges_writes: bool = False
@@ -26,6 +27,8 @@ class ModelProfile(msgspec.Struct, frozen=True):
     refuses_prefill: bool = False
     refuses_forced_calls: bool = False
     fixed_sampling: bool = False  # Refuses `temperature`, `top_p` and `top_k`.
+    limits_completion: bool = False  # Takes `max_completion_tokens` in place of `max_tokens`.
+    user_after_tool: bool = True  # A user's message may follow a tool's.
     max_output: int = 8192  # Safe to ask for.
     context_window: int = 128_000  # For models that the price table does not list.
 

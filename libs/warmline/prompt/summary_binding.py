@@ -6,19 +6,19 @@ and white space may differ. Whatever is left out goes as whole exchanges and who
 alternate and every tool call keeps its result.
 """
 
-from collections.abc import Collection, Sequence
-from hashlib import sha256
+from collections.abc import Callable, Collection, Sequence
 from itertools import count, takewhile
+from typing import NamedTuple
 
 import msgspec
 from propcache.api import cached_property
 
-from warmline.jsonio import Json
-from warmline.prompt.blocks import THINKING_KINDS, Block, Prompt, digests_of, parts_of, tokens_in
+from warmline.prompt.blocks import LOOSE_BYTES, Block, digests_of, loose_digest, says_something, tokens_in
 from warmline.prompt.clauses import Clause, clauses_in, has_lost
+from warmline.prompt.outline import Outline
 from warmline.prompt.owner import Owner
 
-_DIGEST_BYTES, _LOOSE_BYTES = 32, 8
+_DIGEST_BYTES = 32
 # What is left of a trimmed history must be too much for another conversation to share.
 _TELLING_BLOCKS, _TELLING_TOKENS = 3, 200
 _OLDEST_BLOCKS, _NEWEST_BLOCKS = 8, 24
@@ -44,6 +44,13 @@ class Binding(msgspec.Struct, frozen=True, gc=False):
         return self.shown[-_DIGEST_BYTES:]
 
 
+class Said(NamedTuple):
+    """A message, as far as the shape of a history goes."""
+
+    is_reply: bool
+    calls_tools: bool
+
+
 class Exchange(msgspec.Struct, gc=False):
     """A user's turn and all that answers it, as message indexes."""
 
@@ -52,18 +59,17 @@ class Exchange(msgspec.Struct, gc=False):
 
 
 class History:
-    def __init__(self, prompt: Prompt, owner: Owner) -> None:
-        self.prompt, self._owner = prompt, owner
-        self.messages = messages = prompt.messages
-        # Clients drop old thinking and other fields as they please, and those hold nothing that was said.
-        self.blocks = [
-            block
-            for block in prompt.history
-            if block.tokens
-            and block.kind not in THINKING_KINDS
-            and (block.part >= 0 or calls_tools(messages[block.message]))
-        ]
+    def __init__(self, outline: Outline, owner: Owner, text_of: Callable[[Block], str] | None = None) -> None:
+        """Without `text_of`, `lacked_text` tells afterwards whether an answer might have been another."""
+        self.outline, self._owner, self._text_of, self.lacked_text = outline, owner, text_of, False
+        self.blocks = list(filter(says_something, outline.history))
         self.digests = [block.digest for block in self.blocks]
+
+    @cached_property
+    def messages(self) -> list[Said]:
+        calling = {block.message for block in self.outline.history if block.kind == "call"}
+        roles = {block.message: block.role for block in self.outline.history}
+        return [Said(role == "assistant", number in calling) for number, role in roles.items()]
 
     @cached_property
     def _present(self) -> set[bytes]:
@@ -74,11 +80,6 @@ class History:
         """How many blocks there are ahead of the newest reply, which may yet be regenerated."""
         places = reversed(range(len(self.blocks)))
         return next((at for at in places if self.blocks[at].role == "assistant"), 0)
-
-    @property
-    def loose_anchor(self) -> bytes:
-        """Finds a summary after every message has changed its white space."""
-        return loose_digest(self.prompt, self.blocks[:_OLDEST_BLOCKS][-1]) if self.blocks else b""
 
     def trail(self) -> list[bytes]:
         blocks = self.blocks[: self._answered][-_LONGEST_TRAIL:]
@@ -106,7 +107,7 @@ class History:
             asides=frozenset(filter(self._may_be_note, range(covered, shown))),
             owner=self._owner.digest,
             system=system,
-            loose=b"".join(loose_digest(self.prompt, block) for block in blocks),
+            loose=b"".join(self._loose(block) for block in blocks),
             trail=self.trail(),
         )
 
@@ -121,13 +122,13 @@ class History:
         is_same_line = self._has_most_of(newest) or self._is_on(binding.trail)
         if not (is_same_line and self._is_owner_of(binding)):
             return False
-        return 2 * len(binding.system & clauses_in(system_texts(self.prompt))) >= len(binding.system)
+        return 2 * len(binding.system & clauses_in(self.outline.texts)) >= len(binding.system)
 
     def lost_start_of(self, binding: Binding) -> bool:
         return not self._has_most_of(_split(binding.shown[: _OLDEST_BLOCKS * _DIGEST_BYTES]))
 
     def lost_system_text_of(self, binding: Binding) -> bool:
-        return has_lost(system_texts(self.prompt), binding.system)
+        return has_lost(self.outline.texts, binding.system)
 
     def replaced_by(self, binding: Binding) -> list[int] | None:
         """The messages to leave out, or `None` if the summary does not belong to this history."""
@@ -172,11 +173,15 @@ class History:
             return gone
         free = {*gone, *opening} - {*stay}
         last = next(index for index in count(stay[-1]) if index + 1 not in free)
-        ends_exchange = self._is_reply(last) and not calls_tools(self.messages[last])
+        ends_exchange = self._is_reply(last) and not self.messages[last].calls_tools
         return sorted(free - {last}) if ends_exchange else gone
 
     def _is_reply(self, index: int) -> bool:
-        return self.messages[index].get("role") == "assistant"
+        return self.messages[index].is_reply
+
+    def _loose(self, block: Block) -> bytes:
+        assert self._text_of is not None
+        return loose_digest(block, self._text_of(block))
 
     def _has_most_of(self, digests: list[bytes]) -> bool:
         return 2 * len(self._present.intersection(digests)) > len(set(digests))
@@ -195,13 +200,14 @@ class History:
 
     def _respelled(self, shown: list[bytes], binding: Binding) -> list[bytes]:
         """`shown`, as this history spells the blocks that differ only in white space."""
-        if not binding.loose:
+        self.lacked_text |= bool(binding.loose) and self._text_of is None
+        if not (binding.loose and self._text_of):
             return shown
-        loose = _split(binding.loose, _LOOSE_BYTES)
+        loose = _split(binding.loose, LOOSE_BYTES)
         missing = {old: each for old, each in zip(shown, loose, strict=True) if old not in self._present}
         known = set(shown)
         new = (block for block in self.blocks if block.digest not in known)
-        spellings = {loose_digest(self.prompt, block): block.digest for block in new}
+        spellings = {self._loose(block): block.digest for block in new}
         return [spellings.get(missing.get(old, b""), old) for old in shown]
 
     def _find(self, shown: list[bytes], binding: Binding) -> dict[int, int] | None:
@@ -250,47 +256,19 @@ class History:
         return None
 
 
-def system_texts(prompt: Prompt) -> list[str]:
-    return [
-        text for each in prompt.system for part in parts_of(each) if type(text := part.get("text")) is str
-    ]
-
-
-def text_of(prompt: Prompt, block: Block) -> str:
-    """Of a block of the history; empty unless it is text."""
-    if block.kind != "text":
-        return ""
-    content = prompt.messages[block.message]["content"]
-    return content if isinstance(content, str) else str(content[block.part].get("text"))
-
-
-def loose_digest(prompt: Prompt, block: Block) -> bytes:
-    """Like the block's own, but shorter, and the same whatever its white space."""
-    words = " ".join([block.role, *text_of(prompt, block).split()])
-    return (sha256(words.encode()).digest() if block.kind == "text" else block.digest)[:_LOOSE_BYTES]
-
-
-def exchanges_of(messages: Sequence[Json]) -> list[Exchange]:
+def exchanges_of(messages: Sequence[Said]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     in_round, after_reply = False, True
-    for index, message in enumerate(messages):
-        is_reply = message.get("role") == "assistant"
+    for index, (is_reply, calls_tools) in enumerate(messages):
         if not exchanges or (after_reply and not is_reply and not in_round):
             exchanges.append(Exchange([], []))
         exchange = exchanges[-1]
         # Neighbouring assistant messages are one turn, so a round ends only after its results.
-        if is_reply and not (in_round and after_reply) and (in_round := calls_tools(message)):
+        if is_reply and not (in_round and after_reply) and (in_round := calls_tools):
             exchange.rounds.append([])
         (exchange.rounds[-1] if in_round else exchange.frame).append(index)
         after_reply = is_reply
     return exchanges
-
-
-def calls_tools(message: Json) -> bool:
-    content = message.get("content")
-    if isinstance(content, list) and any(part.get("type") == "tool_use" for part in content):
-        return True
-    return bool(message.get("tool_calls") or message.get("function_call"))
 
 
 def _is_telling(blocks: Collection[Block]) -> bool:

@@ -1,14 +1,13 @@
 """Puts a service on gRPC, and stands in for one that runs elsewhere.
 
 A service is a plain object with one method for each RPC, in snake case: `await service.get_stats(request,
-caller)`. The router calls that object, or a `Remote` with the same methods, and cannot tell which.
+caller)`. The router calls that object, or a `Remote` with the same methods: see `clients.py`.
 """
 
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import grpc
@@ -18,6 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from warmline import errors
 from warmline.auth import Caller, Gate
+from warmline.runtime import TRACE_PARENT
 from warmline.settings import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,6 @@ MESSAGE_LIMITS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 ]
-
-# The W3C name of the current span, which goes along with every call. See `warmline.rpc.tracing`.
-TRACE_PARENT = ContextVar("trace_parent", default="")
 
 _DEADLINE_SECONDS = 10.0
 _LONGER_DEADLINES = {"Compress": 1800.0, "Lookup": 600.0, "RefreshDaily": 600.0, "Forget": 120.0}

@@ -5,12 +5,13 @@ For the same reason only `traceparent` is passed on, without `tracestate` or bag
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from http import HTTPMethod
+from types import SimpleNamespace
 from typing import Any
-from urllib.parse import urlsplit
 
+import httpx
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -20,18 +21,23 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from warmline.asgi import App, Message, Receive, Send, decoded
-from warmline.rpc.services import TRACE_PARENT, method_name
-from warmline.runtime import Runtime
-from warmline.upstreams.hosts import ENDPOINTS
+from warmline.dialects import DIALECTS
+from warmline.rpc.services import method_name
+from warmline.runtime import TRACE_PARENT, Runtime
 
 _W3C = TraceContextTextMapPropagator()
 _EXPORT_SECONDS = 3  # Also how long a collector that is away can delay an exit.
 _UNTRACED = ("/healthz", "/readyz", "/metrics")
-_ROUTES = (*ENDPOINTS.values(), "/messages/count_tokens", "/models", "/cache-stats", "/cache-stats.json")
+_ROUTES = (
+    *(path for each in DIALECTS for path in (each.endpoint, each.counting_endpoint) if path),
+    "/models",
+    "/cache-stats",
+    "/cache-stats.json",
+)
 
 
 class Tracing:
-    """Traces the runtime's calls to providers, and keeps its background work in the trace that caused it."""
+    """Once made, it traces the runtime's calls to upstreams."""
 
     def __init__(self, runtime: Runtime, service_name: str) -> None:
         exporter = OTLPSpanExporter(str(runtime.settings.cluster.traces_endpoint), timeout=_EXPORT_SECONDS)
@@ -39,8 +45,7 @@ class Tracing:
         traces.add_span_processor(BatchSpanProcessor(exporter))
         runtime.closing.push_async_callback(asyncio.to_thread, traces.shutdown)
         self._tracer = traces.get_tracer("warmline")
-        self._trace_provider_calls(runtime)
-        _carry_into_jobs(runtime)
+        runtime.client.transport = _TracedTransport(runtime.client.transport, self)
 
     def around_app(self, app: App) -> App:
         async def traced(scope: Message, receive: Receive, send: Send) -> None:
@@ -51,7 +56,7 @@ class Tracing:
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "HTTP"
             attributes = {"http.request.method": method, "http.route": route}
             TRACE_PARENT.set(decoded(scope["headers"]).get("traceparent", ""))
-            with self._span(f"{method} {route}", SpanKind.SERVER, attributes) as span:
+            with self.span(f"{method} {route}", SpanKind.SERVER, attributes) as span:
 
                 async def send_noting_status(message: Message) -> None:
                     if "status" in message:
@@ -62,44 +67,34 @@ class Tracing:
 
         return traced
 
-    def trace_served(self, descriptor: ServiceDescriptor, service: object) -> None:
-        for method in descriptor.methods:
-            self._trace_method(method, service, SpanKind.SERVER)
+    def around_service(
+        self, descriptor: ServiceDescriptor, service: object, *, is_remote: bool = False
+    ) -> Any:
+        """An object with the same methods."""
+        kind = SpanKind.CLIENT if is_remote else SpanKind.SERVER
+        return SimpleNamespace(
+            **{method_name(each): self._traced(each, service, kind) for each in descriptor.methods}
+        )
 
-    def trace_remote(self, descriptor: ServiceDescriptor, remote: object) -> None:
-        for method in descriptor.methods:
-            self._trace_method(method, remote, SpanKind.CLIENT)
-
-    def _trace_method(self, method: MethodDescriptor, service: object, kind: SpanKind) -> None:
+    def _traced(self, method: MethodDescriptor, service: object, kind: SpanKind) -> Callable[..., object]:
         call, service_name = getattr(service, method_name(method)), method.containing_service.full_name
         name = f"{service_name}/{method.name}"
         attributes = {"rpc.system": "grpc", "rpc.service": service_name, "rpc.method": method.name}
 
         async def unary(*arguments: object) -> object:
-            with self._span(name, kind, attributes):
+            with self.span(name, kind, attributes):
                 return await call(*arguments)
 
         async def streaming(*arguments: object) -> AsyncIterator[object]:
-            with self._span(name, kind, attributes):
+            with self.span(name, kind, attributes):
                 async with aclosing(call(*arguments)) as responses:
                     async for response in responses:
                         yield response
 
-        setattr(service, method_name(method), streaming if method.server_streaming else unary)
-
-    def _trace_provider_calls(self, runtime: Runtime) -> None:
-        send = runtime.provider.send
-
-        async def traced(url: str, *arguments: Any, **options: Any) -> Any:
-            with self._span("upstream", SpanKind.CLIENT, {"server.address": urlsplit(url).hostname}) as span:
-                reply = await send(url, *arguments, **options)
-                _note_status(span, reply.status, errors_from=400)
-                return reply
-
-        runtime.provider.send = traced  # type: ignore[method-assign]
+        return streaming if method.server_streaming else unary
 
     @contextmanager
-    def _span(self, name: str, kind: SpanKind, attributes: dict[str, Any]) -> Iterator[Span]:
+    def span(self, name: str, kind: SpanKind, attributes: dict[str, Any]) -> Iterator[Span]:
         parent, own = TRACE_PARENT.get(), dict[str, str]()
         span = self._tracer.start_span(name, _W3C.extract({"traceparent": parent}), kind, attributes)
         _W3C.inject(own, set_span_in_context(span))
@@ -115,14 +110,18 @@ class Tracing:
             span.end()
 
 
-def _carry_into_jobs(runtime: Runtime) -> None:
-    spawn = runtime.spawn
+class _TracedTransport(httpx.AsyncBaseTransport):
+    def __init__(self, inner: httpx.AsyncBaseTransport, tracing: Tracing) -> None:
+        self._inner, self._tracing = inner, tracing
 
-    async def under(parent: str, job: Coroutine[Any, Any, object]) -> None:
-        TRACE_PARENT.set(parent)
-        await job
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        with self._tracing.span("upstream", SpanKind.CLIENT, {"server.address": request.url.host}) as span:
+            response = await self._inner.handle_async_request(request)
+            _note_status(span, response.status_code, errors_from=400)
+            return response
 
-    runtime.spawn = lambda job: spawn(under(TRACE_PARENT.get(), job))  # type: ignore[method-assign]
+    async def aclose(self) -> None:
+        await self._inner.aclose()
 
 
 def _note_status(span: Span, status: int, *, errors_from: int) -> None:

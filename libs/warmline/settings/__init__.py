@@ -24,7 +24,7 @@ from warmline.settings.cluster import ClusterSettings
 from warmline.settings.router import RouterSettings
 from warmline.settings.stats import PriceOverride, StatsSettings
 from warmline.settings.summaries import DailySettings, SummarySettings
-from warmline.settings.upstreams import ModeName, Upstream
+from warmline.settings.upstreams import ModeName, UpstreamSettings
 
 LOOPBACK_HOSTS = frozenset({"127.0.0.1", "::1", "localhost"})
 MAX_BODY_BYTES = 32 << 20
@@ -58,8 +58,12 @@ class Settings(BaseSettings):
     master_key: Annotated[SecretStr, Field(min_length=32)] | None = None
     """32 characters or more. Unset: generated in the data folder, for `serve` on SQLite only."""
 
-    upstreams: list[Upstream] = []
+    upstreams: list[UpstreamSettings] = []
     """Where requests go. With none, a key's prefix picks Anthropic or OpenRouter."""
+    provider: Annotated[str, AnyCase] = ""
+    """Whose rules apply to upstreams that state none, such as `openai` or `vllm`. Unset: by host."""
+    shared_keys: bool = False
+    """A pool's hosts all take the same keys, so a caller's own may go to any of them."""
     mode: ModeName | None = None
     """For upstreams that state none. Unset: by host."""
 

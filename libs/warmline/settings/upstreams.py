@@ -8,15 +8,19 @@ from pydantic import Field, SecretStr, field_validator
 from warmline.settings.base import AnyCase, Section
 
 ModeName = Annotated[Literal["anthropic-bp", "or-blocks", "oai-passthrough"], AnyCase]
+HeaderName = Annotated[str, Field(pattern=r"^[\w!#$%&'*+.^`|~-]+$"), AnyCase]
+HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$")]
 
 
-class Upstream(Section):
+class UpstreamSettings(Section):
     """What is unset follows what is known about the host."""
 
     url: str
     """A host, a base address or a whole endpoint."""
     name: str = ""
     """Its name in stats and logs. Unset: the host and port."""
+    provider: Annotated[str, AnyCase] = ""
+    """Whose rules apply, such as `openai` or `vllm`. Unset: by host."""
     mode: ModeName | None = None
     """How it is marked and pinned."""
     models: tuple[str, ...] = ()
@@ -27,6 +31,8 @@ class Upstream(Section):
     """Unset: the caller's own."""
     api_key_env: str = ""
     """The environment variable that holds the key."""
+    headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
+    """Sent with every call, over the client's own."""
     pin: str = Field(default="", max_length=256)
     """A fixed pin. A client's own still wins."""
     max_ttl: Annotated[Literal["none", "5m", "1h"], AnyCase] = "1h"
@@ -36,7 +42,7 @@ class Upstream(Section):
     openai_cache_fields: bool | None = None
     """It accepts `prompt_cache_key` and breakpoints, as OpenAI does."""
     cache_salt: bool | None = None
-    """It accepts `cache_salt`. Unset: on for self-hosted servers where keys are required."""
+    """It accepts `cache_salt`. Unset: with keys required, on for self-hosted or private servers."""
     self_hosted: bool | None = None
     """Pools by conversation, and counts as a KV cache. Unset: a private address with an open model."""
 

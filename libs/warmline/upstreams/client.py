@@ -1,12 +1,13 @@
-"""The one client that talks to providers."""
+"""The one client that talks to upstreams."""
 
 import asyncio
 import re
 import socket
 import time
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Any, cast
 from urllib.request import getproxies, proxy_bypass
@@ -41,6 +42,16 @@ class Reply:
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._body: bytes | None = None
 
+    @property
+    def retry_after(self) -> float:
+        """The seconds that the upstream asks to be left alone for; 0 if it does not say."""
+        wait = self.headers.get("retry-after", "")
+        with suppress(ValueError):
+            return max(0.0, float(self.headers.get("retry-after-ms", "") or 0) / 1000 or float(wait))
+        with suppress(ValueError):
+            return max(0.0, parsedate_to_datetime(wait).timestamp() - time.time())
+        return 0.0
+
     async def __aenter__(self) -> AsyncIterable[bytes]:
         """The body's chunks. Leaving the block closes the reply."""
         is_encoded = "content-encoding" in self.headers  # Some hosts compress unasked.
@@ -66,17 +77,25 @@ class Reply:
         await self._stream.aclose()
 
 
-class Provider:
+class _Upload(httpx.AsyncByteStream):
+    def __init__(self, chunks: AsyncIterable[bytes]) -> None:
+        self._chunks = chunks
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._chunks)
+
+
+class UpstreamClient:
     """Uses the transport directly: `httpx.AsyncClient` would share cookies between tenants."""
 
     def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self._transport = transport or Network()
+        self.transport = transport or Network()
 
     async def send(
         self,
         url: str,
         headers: Mapping[str, str],
-        body: bytes = b"",
+        body: bytes | AsyncIterable[bytes] = b"",
         method: str = "POST",
         timeout: float = 600,
     ) -> Reply:
@@ -85,12 +104,14 @@ class Provider:
             method,
             _parsed_url(url),
             headers=[(name.encode(), value.encode()) for name, value in headers.items()],
-            stream=httpx.ByteStream(body),  # With `content`, httpx would work out headers that aiohttp sets.
+            # With `content`, httpx would work out headers that aiohttp sets.
+            stream=httpx.ByteStream(body) if isinstance(body, bytes) else _Upload(body),
             extensions={"timeout": {"connect": _CONNECT_SECONDS, "read": timeout}},
         )
-        request.read()
+        if isinstance(body, bytes):
+            request.read()
         try:
-            reply = Reply(await self._transport.handle_async_request(request))
+            reply = Reply(await self.transport.handle_async_request(request))
         except (httpx.TransportError, aiohttp.ClientError) as error:
             raise _failure(error) from error
         if 300 <= reply.status < 400 and "location" in reply.headers:
@@ -99,7 +120,7 @@ class Provider:
         return reply
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self.transport.aclose()
 
 
 class Network(httpx.AsyncBaseTransport):
@@ -124,8 +145,10 @@ class Network(httpx.AsyncBaseTransport):
                 return await transport.handle_async_request(request)
             except httpx.ConnectError as error:
                 is_prompt = time.monotonic() - started < _STALE_SECONDS
-                if is_retry or not (
-                    _was_unsent(error) or (is_prompt and used and await _was_reset(used[-1]))
+                if (
+                    is_retry
+                    or isinstance(request.stream, _Upload)
+                    or not (_was_unsent(error) or (is_prompt and used and await _was_reset(used[-1])))
                 ):
                     raise
             finally:

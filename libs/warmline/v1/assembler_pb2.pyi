@@ -94,6 +94,7 @@ class AssembleRequest(_message.Message):
 
     BODY_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
+    OUTLINE_FIELD_NUMBER: _builtins.int
     ROUTE_FIELD_NUMBER: _builtins.int
     HEADERS_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
@@ -103,8 +104,11 @@ class AssembleRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
     UNBIND_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """Provider JSON in the route's dialect."""
+    outline: _builtins.bytes
+    """For the router, which writes the body itself: a packed `warmline.prompt.outline.Outline`."""
     layout: Global___Layout.ValueType
     dry_run: _builtins.bool
     """Lay out, but remember nothing: for counting tokens and for previews."""
@@ -131,11 +135,14 @@ class AssembleRequest(_message.Message):
     def volatile(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Text for this turn only, besides the conversation's own."""
 
+    @_builtins.property
+    def policy(self) -> _common_pb2.Policy: ...
     def __init__(
         self,
         *,
         body: _builtins.bytes = ...,
         conversation: _common_pb2.Conversation | None = ...,
+        outline: _builtins.bytes = ...,
         route: _common_pb2.Route | None = ...,
         headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         options: _common_pb2.Options | None = ...,
@@ -145,12 +152,13 @@ class AssembleRequest(_message.Message):
         dry_run: _builtins.bool = ...,
         retry: _builtins.bool = ...,
         unbind: Global___Unbind.ValueType = ...,
+        policy: _common_pb2.Policy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "options", b"options", "request", b"request", "route", b"route"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "options", b"options", "outline", b"outline", "policy", b"policy", "request", b"request", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "layout", b"layout", "options", b"options", "request", b"request", "retry", b"retry", "route", b"route", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "layout", b"layout", "options", b"options", "outline", b"outline", "policy", b"policy", "request", b"request", "retry", b"retry", "route", b"route", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["body", "conversation"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["body", "conversation", "outline"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -198,6 +206,8 @@ class AssembleResponse(_message.Message):
     EXPECTED_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     NEEDS_SIGNATURE_FIELD_NUMBER: _builtins.int
+    PACKED_EDITS_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
     TURNS_WATCHED_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     session: _builtins.str
@@ -219,6 +229,10 @@ class AssembleResponse(_message.Message):
     """Hand this to Observe."""
     needs_signature: _builtins.bool
     """The next turn depends on Observe having the reply's thinking signature, so call it before replying."""
+    packed_edits: _builtins.bytes
+    """In place of `body`, `headers` and `pin`, for an outline: a packed `warmline.prompt.edits.Edits`."""
+    backend: _builtins.str
+    """The backend to ask for, where the provider has many and would forget which has the cache."""
     turns_watched: _builtins.int
     """How many turns were seen to add a reply and a new message to the one before."""
     @_builtins.property
@@ -258,11 +272,13 @@ class AssembleResponse(_message.Message):
         expected: _common_pb2.Usage | None = ...,
         receipt: _builtins.bytes = ...,
         needs_signature: _builtins.bool = ...,
+        packed_edits: _builtins.bytes = ...,
+        backend: _builtins.str = ...,
         turns_watched: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_ttl", b"added_ttl", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_ttl", b"added_ttl", "backend", b"backend", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "packed_edits", b"packed_edits", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -411,6 +427,7 @@ class ReviewPrefixRequest(_message.Message):
     ROUTE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PINGED_AT_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     pinged_at: _builtins.float
     """If set, a ping that began at this time has read the prefix, which renews it."""
@@ -418,6 +435,8 @@ class ReviewPrefixRequest(_message.Message):
     def prefix(self) -> Global___WarmPrefix: ...
     @_builtins.property
     def route(self) -> _common_pb2.Route: ...
+    @_builtins.property
+    def policy(self) -> _common_pb2.Policy: ...
     def __init__(
         self,
         *,
@@ -425,10 +444,11 @@ class ReviewPrefixRequest(_message.Message):
         route: _common_pb2.Route | None = ...,
         model: _builtins.str = ...,
         pinged_at: _builtins.float = ...,
+        policy: _common_pb2.Policy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "route", b"route"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "prefix", b"prefix", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pinged_at", b"pinged_at", "prefix", b"prefix", "route", b"route"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pinged_at", b"pinged_at", "policy", b"policy", "prefix", b"prefix", "route", b"route"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

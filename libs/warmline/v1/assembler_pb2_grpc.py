@@ -64,7 +64,7 @@ class AssemblerServiceServicer:
 
     def Assemble(self, request, context):
         """Lays a request out, and learns from how it differs from the conversation's previous one.
-        Fails with INVALID_ARGUMENT if the body is not a Messages or Chat request.
+        Fails with INVALID_ARGUMENT if the body is not a request in the route's dialect.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,7 @@ class AssemblerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AssemblerServiceAsyncStub: ...
     Assemble: _grpc.UnaryUnaryMultiCallable[_assembler_pb2.AssembleRequest, _assembler_pb2.AssembleResponse]
     """Lays a request out, and learns from how it differs from the conversation's previous one.
-    Fails with INVALID_ARGUMENT if the body is not a Messages or Chat request.
+    Fails with INVALID_ARGUMENT if the body is not a request in the route's dialect.
     """
     Observe: _grpc.UnaryUnaryMultiCallable[_assembler_pb2.ObserveRequest, _assembler_pb2.ObserveResponse]
     """Tells the assembler how a layout fared, and returns why. Optional: Assemble works without it. With it,
@@ -54,7 +54,7 @@ class AssemblerServiceAsyncStub(AssemblerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Assemble: _aio.UnaryUnaryMultiCallable[_assembler_pb2.AssembleRequest, _assembler_pb2.AssembleResponse]  # type: ignore[assignment]
     """Lays a request out, and learns from how it differs from the conversation's previous one.
-    Fails with INVALID_ARGUMENT if the body is not a Messages or Chat request.
+    Fails with INVALID_ARGUMENT if the body is not a request in the route's dialect.
     """
     Observe: _aio.UnaryUnaryMultiCallable[_assembler_pb2.ObserveRequest, _assembler_pb2.ObserveResponse]  # type: ignore[assignment]
     """Tells the assembler how a layout fared, and returns why. Optional: Assemble works without it. With it,
@@ -75,7 +75,7 @@ class AssemblerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_assembler_pb2.AssembleResponse, _abc.Awaitable[_assembler_pb2.AssembleResponse]]:
         """Lays a request out, and learns from how it differs from the conversation's previous one.
-        Fails with INVALID_ARGUMENT if the body is not a Messages or Chat request.
+        Fails with INVALID_ARGUMENT if the body is not a request in the route's dialect.
         """
 
     @_abc_1.abstractmethod

@@ -35,7 +35,7 @@ class _DialectEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Dialect.Value
     DIALECT_CHAT: _Dialect.ValueType  # 2
     """OpenAI's /v1/chat/completions."""
     DIALECT_RESPONSES: _Dialect.ValueType  # 3
-    """OpenAI's /v1/responses, which passes through as it is."""
+    """OpenAI's /v1/responses."""
 
 class Dialect(_Dialect, metaclass=_DialectEnumTypeWrapper):
     """A provider's wire format."""
@@ -47,7 +47,7 @@ DIALECT_MESSAGES: Dialect.ValueType  # 1
 DIALECT_CHAT: Dialect.ValueType  # 2
 """OpenAI's /v1/chat/completions."""
 DIALECT_RESPONSES: Dialect.ValueType  # 3
-"""OpenAI's /v1/responses, which passes through as it is."""
+"""OpenAI's /v1/responses."""
 Global___Dialect: _TypeAlias = Dialect  # noqa: Y015
 
 class _Mode:
@@ -386,6 +386,7 @@ class Options(_message.Message):
     ANSWERS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """Names the conversation. Without it, Warmline recognises conversations by their content."""
     bypass: _builtins.bool
@@ -398,6 +399,8 @@ class Options(_message.Message):
     """Any text; part of every stored answer's key."""
     warm: Global___Ttl.ValueType
     """Writes the prompt to the cache for this long, whether or not that is expected to pay."""
+    upstream: _builtins.str
+    """The name of the one configured upstream to use."""
     def __init__(
         self,
         *,
@@ -407,16 +410,83 @@ class Options(_message.Message):
         answers: _builtins.str = ...,
         version: _builtins.str = ...,
         warm: Global___Ttl.ValueType = ...,
+        upstream: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "compaction", b"compaction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "session", b"session", "version", b"version", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "session", b"session", "upstream", b"upstream", "version", b"version", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__compaction: _TypeAlias = _typing.Literal["compaction"]  # noqa: Y015
     _WhichOneofArgType__compaction: _TypeAlias = _typing.Literal["_compaction", b"_compaction"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compaction) -> _WhichOneofReturnType__compaction | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
+
+@_typing.final
+class Policy(_message.Message):
+    """The switches that a router was given. They override the service's own settings of the same names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
+    REARRANGE_FIELD_NUMBER: _builtins.int
+    COMPACTION_FIELD_NUMBER: _builtins.int
+    IDLE_COMPACTION_FIELD_NUMBER: _builtins.int
+    KEEP_WARM_FIELD_NUMBER: _builtins.int
+    OBSERVE_FIELD_NUMBER: _builtins.int
+    layout: _builtins.str
+    ttl: _builtins.str
+    rearrange: _builtins.bool
+    compaction: _builtins.bool
+    idle_compaction: _builtins.bool
+    keep_warm: _builtins.bool
+    observe: _builtins.bool
+    def __init__(
+        self,
+        *,
+        layout: _builtins.str | None = ...,
+        ttl: _builtins.str | None = ...,
+        rearrange: _builtins.bool | None = ...,
+        compaction: _builtins.bool | None = ...,
+        idle_compaction: _builtins.bool | None = ...,
+        keep_warm: _builtins.bool | None = ...,
+        observe: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__compaction: _TypeAlias = _typing.Literal["compaction"]  # noqa: Y015
+    _WhichOneofArgType__compaction: _TypeAlias = _typing.Literal["_compaction", b"_compaction"]  # noqa: Y015
+    _WhichOneofReturnType__idle_compaction: _TypeAlias = _typing.Literal["idle_compaction"]  # noqa: Y015
+    _WhichOneofArgType__idle_compaction: _TypeAlias = _typing.Literal["_idle_compaction", b"_idle_compaction"]  # noqa: Y015
+    _WhichOneofReturnType__keep_warm: _TypeAlias = _typing.Literal["keep_warm"]  # noqa: Y015
+    _WhichOneofArgType__keep_warm: _TypeAlias = _typing.Literal["_keep_warm", b"_keep_warm"]  # noqa: Y015
+    _WhichOneofReturnType__layout: _TypeAlias = _typing.Literal["layout"]  # noqa: Y015
+    _WhichOneofArgType__layout: _TypeAlias = _typing.Literal["_layout", b"_layout"]  # noqa: Y015
+    _WhichOneofReturnType__observe: _TypeAlias = _typing.Literal["observe"]  # noqa: Y015
+    _WhichOneofArgType__observe: _TypeAlias = _typing.Literal["_observe", b"_observe"]  # noqa: Y015
+    _WhichOneofReturnType__rearrange: _TypeAlias = _typing.Literal["rearrange"]  # noqa: Y015
+    _WhichOneofArgType__rearrange: _TypeAlias = _typing.Literal["_rearrange", b"_rearrange"]  # noqa: Y015
+    _WhichOneofReturnType__ttl: _TypeAlias = _typing.Literal["ttl"]  # noqa: Y015
+    _WhichOneofArgType__ttl: _TypeAlias = _typing.Literal["_ttl", b"_ttl"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compaction) -> _WhichOneofReturnType__compaction | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_compaction) -> _WhichOneofReturnType__idle_compaction | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_warm) -> _WhichOneofReturnType__keep_warm | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__layout) -> _WhichOneofReturnType__layout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__observe) -> _WhichOneofReturnType__observe | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rearrange) -> _WhichOneofReturnType__rearrange | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttl) -> _WhichOneofReturnType__ttl | None: ...
+
+Global___Policy: _TypeAlias = Policy  # noqa: Y015
 
 @_typing.final
 class Conversation(_message.Message):
@@ -599,6 +669,7 @@ class Route(_message.Message):
     SYSTEM_MESSAGES_FIELD_NUMBER: _builtins.int
     OPENAI_CACHE_FIELDS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PROVIDER_FIELD_NUMBER: _builtins.int
     upstream: _builtins.str
     """The upstream's name in the configuration, or its host."""
     url: _builtins.str
@@ -618,6 +689,8 @@ class Route(_message.Message):
     """Whether the host accepts OpenAI's `prompt_cache_key` and `prompt_cache_breakpoint`."""
     cache_salt: _builtins.bool
     """Whether the host accepts `cache_salt`, which keeps tenants apart in a self-hosted KV cache."""
+    provider: _builtins.str
+    """Whose rules apply, such as "openai" or "vllm". Empty for a relay."""
     def __init__(
         self,
         *,
@@ -631,10 +704,11 @@ class Route(_message.Message):
         system_messages: _builtins.bool = ...,
         openai_cache_fields: _builtins.bool = ...,
         cache_salt: _builtins.bool = ...,
+        provider: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dialect", b"dialect", "known_model", b"known_model", "max_ttl", b"max_ttl", "mode", b"mode", "openai_cache_fields", b"openai_cache_fields", "pin", b"pin", "system_messages", b"system_messages", "upstream", b"upstream", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dialect", b"dialect", "known_model", b"known_model", "max_ttl", b"max_ttl", "mode", b"mode", "openai_cache_fields", b"openai_cache_fields", "pin", b"pin", "provider", b"provider", "system_messages", b"system_messages", "upstream", b"upstream", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -79,9 +79,13 @@ class GetContextRequest(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     HEADERS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    OUTLINE_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     dry_run: _builtins.bool
     """Change nothing, not even an expiry."""
+    outline: _builtins.bytes
+    """From the router, in place of `body`: a packed `warmline.prompt.outline.Outline`."""
     @_builtins.property
     def route(self) -> _common_pb2.Route: ...
     @_builtins.property
@@ -90,6 +94,8 @@ class GetContextRequest(_message.Message):
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The client's headers, with lower-case names and without keys."""
 
+    @_builtins.property
+    def policy(self) -> _common_pb2.Policy: ...
     def __init__(
         self,
         *,
@@ -98,10 +104,12 @@ class GetContextRequest(_message.Message):
         options: _common_pb2.Options | None = ...,
         headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         dry_run: _builtins.bool = ...,
+        outline: _builtins.bytes = ...,
+        policy: _common_pb2.Policy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "route", b"route"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "policy", b"policy", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dry_run", b"dry_run", "headers", b"headers", "options", b"options", "route", b"route"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dry_run", b"dry_run", "headers", b"headers", "options", b"options", "outline", b"outline", "policy", b"policy", "route", b"route"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -123,6 +131,7 @@ class GetContextResponse(_message.Message):
     IDLE_FROM_RATIO_FIELD_NUMBER: _builtins.int
     WITHHELD_FIELD_NUMBER: _builtins.int
     ASKING_SESSIONS_FIELD_NUMBER: _builtins.int
+    NEEDS_BODY_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
@@ -137,6 +146,8 @@ class GetContextResponse(_message.Message):
     idle_from_ratio: _builtins.float
     withheld: _builtins.str
     """Why a summary that is due is not being written, for the request's verdict."""
+    needs_body: _builtins.bool
+    """An outline was not enough to tell, so ask again with the body. Nothing else is set."""
     @_builtins.property
     def context(self) -> _common_pb2.SessionContext: ...
     @_builtins.property
@@ -160,10 +171,11 @@ class GetContextResponse(_message.Message):
         idle_from_ratio: _builtins.float | None = ...,
         withheld: _builtins.str = ...,
         asking_sessions: _abc.Iterable[_builtins.str] | None = ...,
+        needs_body: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "context", b"context", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "needs_body", b"needs_body", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_from_ratio: _TypeAlias = _typing.Literal["idle_from_ratio"]  # noqa: Y015
     _WhichOneofArgType__idle_from_ratio: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio"]  # noqa: Y015
@@ -237,6 +249,7 @@ class CompressRequest(_message.Message):
     TURNS_WATCHED_FIELD_NUMBER: _builtins.int
     HEADERS_FIELD_NUMBER: _builtins.int
     NOW_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """As given to GetContext."""
     sent_body: _builtins.bytes
@@ -271,6 +284,8 @@ class CompressRequest(_message.Message):
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """As given to GetContext. If empty, `provider_headers` stand in."""
 
+    @_builtins.property
+    def policy(self) -> _common_pb2.Policy: ...
     def __init__(
         self,
         *,
@@ -289,10 +304,11 @@ class CompressRequest(_message.Message):
         turns_watched: _builtins.int | None = ...,
         headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         now: _builtins.bool = ...,
+        policy: _common_pb2.Policy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "options", b"options", "return_chance", b"return_chance", "route", b"route", "turns_watched", b"turns_watched"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "options", b"options", "policy", b"policy", "return_chance", b"return_chance", "route", b"route", "turns_watched", b"turns_watched"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "body", b"body", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "now", b"now", "options", b"options", "overflowed", b"overflowed", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio", "turns_watched", b"turns_watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance", "_turns_watched", b"_turns_watched", "body", b"body", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "now", b"now", "options", b"options", "overflowed", b"overflowed", "policy", b"policy", "provider_headers", b"provider_headers", "return_chance", b"return_chance", "route", b"route", "sent_body", b"sent_body", "session", b"session", "token_ratio", b"token_ratio", "turns_watched", b"turns_watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__return_chance: _TypeAlias = _typing.Literal["return_chance"]  # noqa: Y015
     _WhichOneofArgType__return_chance: _TypeAlias = _typing.Literal["_return_chance", b"_return_chance"]  # noqa: Y015

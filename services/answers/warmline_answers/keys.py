@@ -10,12 +10,11 @@ from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
-from warmline.jsonio import Json, dumps
-from warmline.prompt.blocks import MARKER_FIELDS, Prompt, parts_of
+from warmline.dialects import Prompt, dialect_of
+from warmline.jsonio import dumps
+from warmline.prompt.blocks import text_block
 from warmline.v1.answers_pb2 import LookupRequest
-from warmline.v1.common_pb2 import DIALECT_CHAT
 
-_NOT_PARAMETERS = frozenset({"messages", "stream", "stream_options", "cache_control"})
 # Retrieved passages and volatile text share a block with the question, on lines or in tags of their own.
 _UP_TO_QUESTION = re.compile(r".*(?:\n|</[\w-]{1,64}>)\s*", re.DOTALL)
 
@@ -27,17 +26,15 @@ class Identity:
 
 
 def identify(request: LookupRequest, prompt: Prompt, profile: str) -> Identity:
-    blocks, lead_in, question = prompt.blocks, "", ""
+    blocks, lead_in, question = prompt.outline.blocks, "", ""
     if (text := _final_text(prompt)) is not None:
         found = _UP_TO_QUESTION.match(text.rstrip())
         blocks, lead_in = blocks[:-1], found[0] if found else ""
         question = text[len(lead_in) :]
-    is_chat = prompt.dialect == DIALECT_CHAT
-    in_blocks = _NOT_PARAMETERS | ({"tools"} if is_chat else {"tools", "system"})
-    parameters = [(name, _plain(prompt.fields[name])) for name in sorted(prompt.fields.keys() - in_blocks)]
+    parameters = sorted((name, _plain(value)) for name, value in prompt.parameters.items())
     setting = (
         [
-            is_chat,
+            dialect_of(request.dialect).stored_as,
             request.upstream,
             profile,
             request.version,
@@ -49,36 +46,13 @@ def identify(request: LookupRequest, prompt: Prompt, profile: str) -> Identity:
     return Identity(question, sha256(dumps(setting)).hexdigest())
 
 
-def links_to_content(prompt: Prompt) -> bool:
-    """Whether a picture or document is given by address. What lies there can change, and is never fetched."""
-    return any(_is_link(part) for message in prompt.system + prompt.messages for part in parts_of(message))
-
-
-def _is_link(part: Json) -> bool:
-    match part:
-        case {"source": {"type": "url"}}:
-            return True
-        case {"type": "tool_result"}:
-            return any(map(_is_link, parts_of(part)))
-        case {"source": {"type": "content"} as source}:
-            return any(map(_is_link, parts_of(source)))
-        case {"type": str(kind)} if kind.endswith("_url"):
-            address = part[kind].get("url") if isinstance(part.get(kind), dict) else part.get(kind)
-            return not str(address).startswith("data:")
-        case {"file": {"file_data": str(data)}}:
-            return data.startswith(("http:", "https:"))
-    return False
-
-
 def _final_text(prompt: Prompt) -> str | None:
-    last = prompt.history[-1] if prompt.history else None
-    if last is None or (last.role, last.kind, last.message) != ("user", "text", len(prompt.messages) - 1):
+    """If the request ends with plain words from the user."""
+    last = prompt.outline.history[-1] if prompt.messages else None
+    if last is None or last.role != "user":
         return None
-    parts = parts_of(prompt.messages[-1])
-    match parts[-1] if parts else None:
-        case {"type": "text", "text": str(text), **others} if others.keys() <= set(MARKER_FIELDS):
-            return text
-    return None
+    text = prompt.text_of(last)
+    return text if text_block(0, 0, "user", text).digest == last.digest else None
 
 
 def _plain(value: Any) -> Any:

@@ -6,15 +6,14 @@ import msgspec
 from prometheus_client import Counter, Gauge
 
 from warmline.auth import Caller
-from warmline.dialects import read_reply
+from warmline.dialects import dialect_of, read_reply
 from warmline.errors import InvalidRequest
-from warmline.prompt.blocks import Prompt
 from warmline.runtime import Runtime
 from warmline.settings.answers import MOST_TAGS, SEMANTIC_PROFILES, profile_named
 from warmline.v1 import answers_pb2 as pb
-from warmline.v1.common_pb2 import DIALECT_RESPONSES, Dialect, ForgetRequest, ForgetResponse, Usage
+from warmline.v1.common_pb2 import Dialect, ForgetRequest, ForgetResponse, Usage
 from warmline_answers.flights import Flights
-from warmline_answers.keys import identify, links_to_content
+from warmline_answers.keys import identify
 from warmline_answers.replies import reason_not_to_store
 from warmline_answers.semantic.loader import SemanticLoader
 from warmline_answers.store import Answer, AnswerStore
@@ -99,10 +98,10 @@ class Answers:
         profile = profile_named(request.profile or "exact")
         if len(request.tags) > MOST_TAGS:
             raise InvalidRequest(f"tags: at most {MOST_TAGS} are allowed")
-        if profile == "creative" or request.dialect == DIALECT_RESPONSES:
+        if profile == "creative":
             return None
-        prompt = Prompt.parse(request.body, request.dialect)
-        if links_to_content(prompt):
+        prompt = dialect_of(request.dialect).read(request.body)
+        if prompt.links_to_content or prompt.outline.traits.is_partial:  # Either can change unseen.
             return None
         identity = identify(request, prompt, profile)
         setting = self._vault.digest("answer setting", identity.setting + caller.tenant).hex()

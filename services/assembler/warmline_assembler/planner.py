@@ -11,13 +11,13 @@ from warmline_assembler.conversations.clients import is_side_request
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import common_start, id_of, id_of_all, unpack
 from warmline_assembler.layout.steps import Injected, Layout, lay_out
+from warmline_assembler.layout_input import LayoutInput
 from warmline_assembler.learning import changes, feedback, timing
 from warmline_assembler.markers import strategy, unread
 from warmline_assembler.markers.draft import Draft, landmarks
 from warmline_assembler.markers.entries import Forecast, Prefixes, forecast, with_entries
 from warmline_assembler.markers.slots import own_markers
 from warmline_assembler.response import respond
-from warmline_assembler.turn import Turn
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -25,7 +25,7 @@ class Plan(msgspec.Struct, frozen=True):
     daily: str  # The BP2 text in the prefix, which later turns may have to repeat.
 
 
-def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
+def plan(turn: LayoutInput, past: Past, memory: Memory, injected: Injected) -> Plan:
     _begin_turn(turn, past, memory)
     layout = lay_out(turn, past, memory, injected)
     known, ratio = (
@@ -40,7 +40,7 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     added = unread.permitted(draft, strategy.added_markers(draft))
     markers = own_markers(layout.prompt)[0] | added
     # A provider that caches by itself acts as if the end of what lasts were marked.
-    in_effect = markers if turn.rules.marker_field else {draft.marks.lasting: pb.TTL_5M}
+    in_effect = markers if turn.rules.marker_style else {draft.marks.lasting: pb.TTL_5M}
     expected = forecast(prefixes, in_effect, turn.rules, turn.now)
 
     response = respond(draft, markers, added, expected)
@@ -48,7 +48,7 @@ def plan(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Plan:
     return Plan(response, layout.daily)
 
 
-def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
+def _begin_turn(turn: LayoutInput, past: Past, memory: Memory) -> None:
     conversation = memory.conversation
     if past.is_retry:
         for record in (conversation, memory.prompt_history):
@@ -66,7 +66,7 @@ def _begin_turn(turn: Turn, past: Past, memory: Memory) -> None:
     conversation.history, conversation.last_reply = past.history.ids.tobytes(), past.history.last_reply
 
 
-def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefixes: Prefixes) -> None:
+def _learn_changes(turn: LayoutInput, past: Past, memory: Memory, layout: Layout, prefixes: Prefixes) -> None:
     conversation, earlier, tools = memory.conversation, past.earlier, len(layout.prompt.tools)
     head = prefixes.ids[: prefixes.head]
     conversation.head = head.tobytes()
@@ -84,8 +84,8 @@ def _learn_changes(turn: Turn, past: Past, memory: Memory, layout: Layout, prefi
     if earlier is None or not past.is_next_turn:
         return
     compared = unpack(earlier.history), past.history.ids, past.match.kept
-    if layout.left_out and past.match.kept < len(compared[0]):
-        cut = bisect_right(turn.prompt.history, max(layout.left_out), key=lambda block: block.message)
+    if layout.edits.left_out and past.match.kept < len(compared[0]):
+        cut = bisect_right(turn.prompt.history, max(layout.edits.left_out), key=lambda block: block.message)
         compared = changes.past_summary(*compared[:2], min(cut, len(past.history.ids) - 1))
     seen = changes.with_history_change(conversation.changes, *compared)
     if conversation.system.places != earlier.system.places:

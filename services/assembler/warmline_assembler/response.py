@@ -1,21 +1,21 @@
-"""Writes a finished plan out: the body to send, its headers, its block map, and the receipt for Observe."""
+"""Writes a finished plan out: its edits, its block map, and the receipt for Observe."""
 
 import msgspec
+from msgspec.structs import replace
 
-from warmline.dialects.thinking import DROP_BLOCK_BETA, with_betas
-from warmline.prompt.blocks import Prompt, fingerprint, marker_of, without_marker
-from warmline.prompt.notes import SCOPED_BETA, with_notes
+from warmline.prompt.blocks import fingerprint
+from warmline.prompt.edits import NO_EDITS, Edits, marks_at, pack_edits, with_notes
+from warmline.prompt.outline import Outline
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import AssembleResponse
-from warmline_assembler import pins
 from warmline_assembler.conversations.clients import occasion_of
-from warmline_assembler.conversations.records import Conversation, id_of
+from warmline_assembler.conversations.records import Conversation
 from warmline_assembler.layout.block_map import block_map
 from warmline_assembler.learning.feedback import Receipt
 from warmline_assembler.learning.verdicts import Expectation, cause_of_miss
 from warmline_assembler.markers.draft import Draft
 from warmline_assembler.markers.entries import Forecast
-from warmline_assembler.markers.slots import Markers, in_block_form, markable_by, with_markers
+from warmline_assembler.markers.slots import Markers, markable_by
 
 _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs more than it saves.
 
@@ -23,31 +23,20 @@ _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs 
 def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) -> AssembleResponse:
     """`markers` are all that the request will carry, and `added` are ours among them."""
     turn, layout, conversation = draft.turn, draft.layout, draft.memory.conversation
-    sent, is_marked = _marked(draft, added)
+    edits = _marked(draft, added)
+    is_marked = edits is not layout.edits
     if layout.notes:
-        messages = with_notes(sent.messages, layout.notes, keep_strings=turn.rules.keeps_strings)
-        sent = sent.with_(messages=messages)
-    fields, pin = pins.pinned(
-        sent.fields,
-        turn.headers,
-        turn.request.route,
-        turn.rules.mode,
-        tenant_pin=turn.tenant_pin,
-        session_pin=f"wl-{id_of(turn.tenant_pin, conversation.session):016x}",
-    )
-    edits = layout.edits + [pb.EDIT_ADDED_MARKERS] * is_marked
-    edits += [pb.EDIT_PINNED] * (fields is not sent.fields)
-    if turn.rules.mode == pb.MODE_OR_BLOCKS and pb.TTL_1H in added.values():
-        fields = pins.with_provider_preferred(fields, conversation.served_by)
-
-    opening = _opening_hash(layout.prompt)
+        edits = with_notes(edits, turn.client, turn.note_place, layout.notes)
+    if turn.rules.scoped_notes and conversation.has_notes:
+        edits = replace(edits, scopes_notes=True)
+    done, opening = layout.done + [pb.EDIT_ADDED_MARKERS] * is_marked, _opening_hash(layout.prompt)
+    is_edited = done or edits.scopes_notes or edits.drops_thinking or edits.edits_history
     return AssembleResponse(
-        body=sent.with_(fields=fields).body if edits else turn.prompt.body,
-        headers=_beta_header(draft),
+        packed_edits=pack_edits(edits if is_edited else NO_EDITS),
+        backend=conversation.served_by if pb.TTL_1H in added.values() else "",
         blocks=block_map(draft, markers),
-        edits=edits,
+        edits=done,
         session=conversation.session,
-        pin=pin,
         opening_hash=opening,
         added_ttl=max(added.values()) if is_marked and added else pb.TTL_NONE,
         lasting_blocks=draft.marks.lasting,
@@ -62,47 +51,29 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
     )
 
 
-def _marked(draft: Draft, added: Markers) -> tuple[Prompt, bool]:
-    turn, prompt, notes = draft.turn, draft.layout.prompt, draft.layout.notes
-    field = turn.rules.marker_field
-    if field == "prompt_cache_breakpoint" and not prompt.marks_itself and turn.prices.offers:
+def _marked(draft: Draft, added: Markers) -> Edits:
+    turn, prompt, notes, edits = draft.turn, draft.layout.prompt, draft.layout.notes, draft.layout.edits
+    style, automatic = turn.rules.marker_style, prompt.traits.marker
+    if style == "breakpoint" and not prompt.marks_itself and turn.prices.offers:
         if len(prompt.blocks) in added and not notes:
-            return prompt, False  # OpenAI's own implicit breakpoint is already in the right place.
-        options = {"mode": "explicit"} | (prompt.fields.get("prompt_cache_options") or {})
-        fields = prompt.fields | {"prompt_cache_options": options}
-        return with_markers(prompt, added, field).with_(fields=fields), True
-    if (notes or len(prompt.blocks) in added) and (automatic := marker_of(prompt.fields)):
+            return edits  # The provider's own implicit breakpoint is already in the right place.
+        return replace(edits, marker_style=style, marks=marks_at(prompt, added))
+    if automatic and (notes or len(prompt.blocks) in added):
         # Left at the top level, the client's marker would land on our notes, or clash with our lifetime.
-        added = {markable_by(prompt, max(draft.marks.survival), turn.rules): automatic} | added
-        prompt = prompt.with_(fields=without_marker(prompt.fields))
-    if not added:
-        return prompt, False
-    prompt = with_markers(prompt, added, field or "cache_control")
-    if field == "cache_control":
-        prompt = prompt.with_(system=in_block_form(prompt.system), messages=in_block_form(prompt.messages))
-    return prompt, True
+        if end := markable_by(prompt, max(draft.marks.survival), turn.rules):
+            added = {end: automatic} | added
+        edits = replace(edits, replaces_automatic_marker=True)
+    return replace(edits, marker_style=style or "lifetime", marks=marks_at(prompt, added)) if added else edits
 
 
 def _lasting_messages(draft: Draft) -> int:
-    """Counted in the client's messages, some of which a summary may have replaced."""
-    prompt, marks = draft.layout.prompt, draft.marks
-    if marks.lasting <= marks.head:
-        return 0
-    left_out = len(draft.turn.prompt.messages) - len(prompt.messages)
-    return prompt.blocks[marks.lasting - 1].message + 1 + left_out
+    marks = draft.marks
+    return draft.layout.prompt.blocks[marks.lasting - 1].message + 1 if marks.lasting > marks.head else 0
 
 
-def _beta_header(draft: Draft) -> dict[str, str]:
-    """The set of betas is part of the cache key, so one that a conversation has needed stays."""
-    turn, conversation = draft.turn, draft.memory.conversation
-    ours = [SCOPED_BETA] * (turn.rules.scoped_notes and conversation.has_notes)
-    ours += [DROP_BLOCK_BETA] * conversation.drops_thinking
-    return {"anthropic-beta": with_betas(turn.headers.get("anthropic-beta", ""), ours)} if ours else {}
-
-
-def _opening_hash(prompt: Prompt) -> str:
-    openings = (block for block in prompt.system_blocks + prompt.history[:64] if not block.message)
-    return fingerprint(openings).hex()[:16]
+def _opening_hash(prompt: Outline) -> str:
+    first = [block for block in prompt.history[:64] if block.message == prompt.history[0].message]
+    return fingerprint([block for block in prompt.system if block.message <= 0] + first).hex()[:16]
 
 
 def _with_plain_tokens(usage: pb.Usage, draft: Draft) -> pb.Usage:
@@ -116,7 +87,7 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
     conversation, earlier = draft.memory.conversation, draft.past.earlier
     opening_changed = earlier is not None and earlier.opening != opening
     cause, detail = cause_of_miss(turn, draft.past, conversation, opening_changed=opening_changed)
-    can_mark = bool(turn.rules.marker_field)
+    can_mark = bool(turn.rules.marker_style)
     return Receipt(
         conversation=conversation.key,
         session=conversation.session,
@@ -128,8 +99,9 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
         estimate=layout.prompt.tokens + layout.note_tokens,
         bought_hour=expected.usage.write_1h_tokens > 0,
         notes=layout.notes if conversation.has_notes else None,
-        occasion=occasion_of(turn.prompt, len(turn.prompt.messages)) if conversation.has_notes else b"",
+        occasion=occasion_of(turn.prompt, turn.prompt.messages) if conversation.has_notes else b"",
         generation=turn.generation,
+        policy=turn.request.policy.SerializeToString(),
         expectation=Expectation(
             cause,
             detail,

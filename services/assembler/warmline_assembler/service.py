@@ -7,37 +7,39 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
 from warmline.auth import Caller
-from warmline.dialects import typed_request
+from warmline.dialects import Prompt, dialect_of
 from warmline.errors import InvalidRequest
-from warmline.prompt.blocks import Prompt
-from warmline.prompt.owner import session_named_by
+from warmline.prompt.edits import unpack_edits
+from warmline.prompt.outline import Outline
+from warmline.prompt.owner import Owner
+from warmline.rpc.policy import Policies
 from warmline.runtime import Runtime
 from warmline.storage.erasures import Scope
 from warmline.storage.records import Records, records_table
+from warmline.upstreams.calls import pin_for, with_salt, written
 from warmline.v1 import assembler_pb2 as pb
 from warmline.v1.common_pb2 import (
-    DIALECT_MESSAGES,
-    DIALECT_RESPONSES,
+    EDIT_PINNED,
     TTL_1H,
     TTL_5M,
     TTL_UNSPECIFIED,
     ForgetRequest,
     ForgetResponse,
+    Policy,
     Route,
 )
 from warmline_assembler.conversations.memory import Memory, Past, Stores, recall, recall_by_key
 from warmline_assembler.conversations.note_store import NoteStore
 from warmline_assembler.conversations.recognition import Relation, conversation_anchors
 from warmline_assembler.conversations.records import Conversation, PromptHistory
-from warmline_assembler.layout.head import texts_of, with_texts
 from warmline_assembler.layout.steps import Injected
+from warmline_assembler.layout_input import LayoutInput
 from warmline_assembler.learning import feedback
 from warmline_assembler.learning.verdicts import judge
 from warmline_assembler.markers.costs import CachePrices
 from warmline_assembler.markers.rules import prices_for, rules_for
 from warmline_assembler.moving.rearrange import take_tagged
 from warmline_assembler.planner import plan
-from warmline_assembler.turn import Turn
 
 _CONVERSATIONS = records_table("conversations")
 _PROMPTS = records_table("habits")
@@ -53,7 +55,7 @@ _read_receipt = msgspec.msgpack.Decoder(feedback.Receipt).decode
 
 class Assembler:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, self._policies = runtime, Policies(runtime.settings)
         self._conversations = Records(
             runtime,
             _CONVERSATIONS,
@@ -70,7 +72,9 @@ class Assembler:
         self._tenant_pin = lru_cache(4096)(runtime.vault.pin)
 
     async def assemble(self, request: pb.AssembleRequest, caller: Caller) -> pb.AssembleResponse:
-        turn, stores = self._turn(request, caller), await self._stores(caller)
+        prompt = None if request.HasField("outline") else _prompt_of(request)
+        turn = self._turn(request, prompt.outline if prompt else Outline.unpack(request.outline), caller)
+        stores = await self._stores(caller)
         memory, past = recall(stores, turn)
         planned = plan(turn, past, memory, await self._injected(turn, past, caller))
         if not request.dry_run:
@@ -78,12 +82,14 @@ class Assembler:
             _LAYOUTS_BY_RELATION[past.match.relation].inc()
             if planned.daily:
                 await self._keep_daily(memory, planned.daily, caller)
+        if prompt:
+            _write_out(planned.response, request, prompt, turn.tenant_pin)
         return planned.response
 
     async def observe(self, request: pb.ObserveRequest, caller: Caller) -> pb.ObserveResponse:
         try:
             receipt = _read_receipt(request.receipt)
-            route = Route.FromString(receipt.route)
+            route, policy = Route.FromString(receipt.route), Policy.FromString(receipt.policy)
         except (msgspec.DecodeError, DecodeError):
             raise InvalidRequest("receipt: not one that Assemble returned") from None
         scope = Scope(caller.tenant, generation=min(receipt.generation, caller.generation))
@@ -99,7 +105,7 @@ class Assembler:
             response.token_ratio = memory.prompt_history.token_ratio
             if request.HasField("usage"):
                 response.prefixes.extend(
-                    feedback.warm_prefixes(memory, receipt, self._prices(route, receipt.model), now)
+                    feedback.warm_prefixes(memory, receipt, self._prices(route, receipt.model, policy), now)
                 )
         return response
 
@@ -108,7 +114,11 @@ class Assembler:
         if (memory := recall_by_key(stores, request.prefix.conversation)) is None:
             return pb.ReviewPrefixResponse()
         prefix = feedback.reviewed(
-            memory, request.prefix, self._prices(request.route, request.model), now, request.pinged_at
+            memory,
+            request.prefix,
+            self._prices(request.route, request.model, request.policy),
+            now,
+            request.pinged_at,
         )
         if request.pinged_at:
             memory.revise(stores)
@@ -130,38 +140,39 @@ class Assembler:
             if any(each.session == session for _, each in (await self._conversations.of(tenant)).items())
         ]
 
-    def _turn(self, request: pb.AssembleRequest, caller: Caller) -> Turn:
-        settings, route, headers = self._runtime.settings, request.route, dict(request.headers)
-        prompt = _prompt_of(request)
-        remains, tagged = take_tagged(texts_of(prompt.system)) if settings.rearrange else ({}, [])
-        return Turn(
+    def _turn(self, request: pb.AssembleRequest, prompt: Outline, caller: Caller) -> LayoutInput:
+        settings, route = self._policies.settings_under(request.policy), request.route
+        # Where the provider holds the start of the prompt, a note would stay in it for good.
+        may_rearrange = settings.rearrange and not prompt.traits.is_partial
+        untagged, tagged = take_tagged(prompt.texts) if may_rearrange else ({}, [])
+        return LayoutInput(
             request=request,
             generation=min(caller.generation, self._runtime.erasures.generation),
-            headers=headers,
-            prompt=prompt.with_(system=with_texts(prompt.system, remains)) if tagged else prompt,
+            client=prompt,
+            untagged=untagged,
             tagged=tagged,
             typed=[*request.conversation.volatile, *request.volatile],
-            named_session=request.options.session or session_named_by(headers, prompt),
+            named_session=Owner.of(prompt, request.options, request.headers).session,
             now=self._runtime.clock.now(),
             rules=rules_for(route, prompt.model),
-            prices=self._prices(route, prompt.model),
+            prices=self._prices(route, prompt.model, request.policy),
             tenant_pin=self._tenant_pin(caller.tenant),
             classic=request.layout == pb.LAYOUT_CLASSIC if request.layout else settings.layout == "classic",
             fixed_ttl=request.options.warm or _FIXED_TTLS[settings.ttl],
-            may_rearrange=settings.rearrange,
+            may_rearrange=may_rearrange,
         )
 
-    def _prices(self, route: Route, model: str) -> CachePrices:
-        runtime = self._runtime
+    def _prices(self, route: Route, model: str, policy: Policy) -> CachePrices:
+        runtime, keep_warm = self._runtime, self._policies.settings_under(policy).keep_warm
         rates = runtime.prices.rates_or_typical(
             route.known_model or model, route.upstream, runtime.clock.now()
         )
-        return prices_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, runtime.settings.keep_warm)
+        return prices_for(rules_for(route, model), rates, route.max_ttl or TTL_1H, keep_warm)
 
     async def _stores(self, scope: Scope) -> Stores:
         return Stores(scope, await self._conversations.of(scope.tenant), await self._prompts.of(scope.tenant))
 
-    async def _injected(self, turn: Turn, past: Past, caller: Caller) -> Injected:
+    async def _injected(self, turn: LayoutInput, past: Past, caller: Caller) -> Injected:
         earlier, notes, daily = past.earlier, {}, ""
         if turn.signatures and (earlier is None or earlier.has_notes):
             notes = await self._notes.load(caller.tenant, turn.prompt, turn.signatures)
@@ -177,11 +188,21 @@ class Assembler:
 
 
 def _prompt_of(request: pb.AssembleRequest) -> Prompt:
-    dialect = request.route.dialect or DIALECT_MESSAGES
-    if dialect == DIALECT_RESPONSES:
-        raise InvalidRequest("route.dialect: Responses requests pass through without a layout")
+    dialect = dialect_of(request.route.dialect)
     if request.HasField("conversation"):
-        return Prompt.of(typed_request(request.conversation, dialect), dialect)
+        return dialect.typed(request.conversation)
     if not request.HasField("body"):
         raise InvalidRequest("give a body or a conversation")
-    return Prompt.parse(request.body, dialect)
+    return dialect.read(request.body)
+
+
+def _write_out(
+    response: pb.AssembleResponse, request: pb.AssembleRequest, prompt: Prompt, tenant_pin: str
+) -> None:
+    """For a caller that sends the request itself."""
+    pin = pin_for(tenant_pin, response.session, response.backend)
+    sent = written(request.route, prompt, request.headers, unpack_edits(response.packed_edits), pin)
+    response.body = (with_salt(sent.prompt, tenant_pin) if request.route.cache_salt else sent.prompt).body
+    response.pin, response.packed_edits = sent.pin, b""
+    response.headers.update(sent.headers)
+    response.edits.extend([EDIT_PINNED] * sent.is_pinned_by_us)

@@ -3,45 +3,56 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
-from typing import Any
-
-from google.protobuf.message import Message
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from warmline.auth import Caller
 from warmline.complaints import Complaints
 from warmline.errors import InvalidRequest, TimedOut, Unavailable, WarmlineError
+from warmline.rpc.clients import AnswersClient, AssemblerClient, Client, StatsClient, SummarizerClient
 from warmline_router.reporting.metrics import DEGRADED
 
 log = logging.getLogger(__name__)
+log.addFilter(Complaints())
+
+Service = TypeVar("Service", bound=Client, covariant=True)
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+Method = Callable[[Question, Caller], Awaitable[Answer]]
 
 _REST_SECONDS = 5.0
 _BYTES_PER_SECOND = 2_000_000
 _LARGE_BYTES = 1 << 20
 
 
-class Peer:
+@dataclass(frozen=True)
+class Services:
+    assembler: AssemblerClient
+    summarizer: SummarizerClient
+    stats: StatsClient
+    answers: AnswersClient
+
+
+class Peer(Generic[Service]):
     """After a call stalls, others fail at once, but for one every few seconds that tests the service.
 
     A dead service needs no such breaker: its connection is refused at once.
     """
 
-    def __init__(self, name: str, service: object, deadline: float) -> None:
-        self.name, self._service, self._deadline = name, service, deadline
+    def __init__(self, name: str, service: Service, deadline: float) -> None:
+        self.name, self.service, self._deadline = name, service, deadline
         self._resting_until = 0.0
-        self._complaints = Complaints()
 
-    async def ask(self, method: str, request: Message, caller: Caller, *, size: int = 0) -> Any:
-        """For a request's path: the response, or `None` after any failure. A larger `size` gets longer."""
-        try:
-            return await self.call(method, request, caller, size=size)
-        except InvalidRequest:
-            return None  # The request's fault, which the upstream will put in its own words.
-        except Exception as error:
-            self.note_failure(error)
-            return None
+    async def ask(
+        self, method: Method[Question, Answer], question: Question, caller: Caller, *, size: int = 0
+    ) -> Answer | None:
+        """For a request's path: the answer, or `None` after any failure. A larger `size` gets longer."""
+        return await self.or_none(self.call(method, question, caller, size=size))
 
-    async def call(self, method: str, request: Message, caller: Caller, *, size: int = 0) -> Any:
+    async def call(
+        self, method: Method[Question, Answer], question: Question, caller: Caller, *, size: int = 0
+    ) -> Answer:
         """With a short deadline. Raises."""
         if was_stalled := self._resting_until:
             if time.monotonic() < self._resting_until:
@@ -51,31 +62,51 @@ class Peer:
             await asyncio.sleep(0.001)  # In one process no step waits, so open streams get their turn here.
         try:
             async with asyncio.timeout(self._deadline + size / _BYTES_PER_SECOND):
-                response = await self.wait_for(method, request, caller)
+                answer = await method(question, caller)
         except (TimeoutError, TimedOut):
             self._resting_until = time.monotonic() + _REST_SECONDS
             raise TimedOut("it did not answer in time") from None
         if was_stalled:
             self.end_rest()
-        return response
+        return answer
+
+    async def ask_patiently(
+        self, method: Method[Question, Answer], question: Question, caller: Caller, *, probe: Question
+    ) -> Answer | None:
+        """For a call that may rightly wait minutes: it is given up only if a `probe` goes unanswered."""
+        if self._resting_until and await self.ask(method, probe, caller) is None:
+            return None
+        asking = asyncio.ensure_future(self.or_none(method(question, caller)))
+        try:
+            while not (await asyncio.wait([asking], timeout=self._deadline))[0]:
+                if await self.ask(method, probe, caller) is None and not asking.done():
+                    return None
+            return asking.result()
+        finally:
+            asking.cancel()
+
+    async def or_none(self, call: Awaitable[Answer]) -> Answer | None:
+        try:
+            return await call
+        except InvalidRequest:
+            return None  # The request's fault, which the upstream will put in its own words.
+        except Exception as error:
+            self.note_failure(error)
+            return None
 
     def end_rest(self) -> None:
         self._resting_until = 0.0
 
-    async def wait_for(self, method: str, request: Message, caller: Caller) -> Any:
-        """For work that may take long. Raises."""
-        return await getattr(self._service, method)(request, caller)
-
     def note_failure(self, error: Exception) -> None:
         DEGRADED.labels(self.name).inc()
         bug = None if isinstance(error, WarmlineError) else error
-        if self._complaints.is_due(type(bug).__name__ if bug else "away"):
-            log.warning("Going on without %s: %s", self.name, "it failed" if bug else error, exc_info=bug)
+        log.warning("Going on without %s: %s", self.name, "it failed" if bug else error, exc_info=bug)
 
 
 class Peers:
-    def __init__(self, services: Mapping[str, object], deadline: float) -> None:
-        self.all = [
-            Peer(name, services[name], deadline) for name in ("assembler", "summarizer", "stats", "answers")
-        ]
-        self.assembler, self.summarizer, self.stats, self.answers = self.all
+    def __init__(self, services: Services, deadline: float) -> None:
+        self.assembler = Peer("assembler", services.assembler, deadline)
+        self.summarizer = Peer("summarizer", services.summarizer, deadline)
+        self.stats = Peer("stats", services.stats, deadline)
+        self.answers = Peer("answers", services.answers, deadline)
+        self.all: list[Peer[Client]] = [self.assembler, self.summarizer, self.stats, self.answers]

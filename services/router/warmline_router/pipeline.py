@@ -1,178 +1,112 @@
-"""A request's whole path, for HTTP and gRPC alike.
-
-read ─▶ BP2 and BP3 ─▶ stored answer? ─▶ lay out ─▶ send ─▶ relay ─▶ observe, record, plan pings and summaries
-                                            ▲         │
-                                            └ refused ┘
-"""
+"""A request's whole path, for HTTP and gRPC alike. `Pipeline.answer` is the place to start reading."""
 
 import asyncio
-import time
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cache, lru_cache
 
-from warmline import dialects
-from warmline.errors import Unavailable
+from warmline.providers import Refusal
 from warmline.runtime import Runtime
-from warmline.upstreams.client import Reply
-from warmline.upstreams.hosts import Hosts
-from warmline.v1.assembler_pb2 import ObserveResponse
-from warmline_router import outgoing, unaided
+from warmline.upstreams.resolving import Upstreams
 from warmline_router.admission import Admission
-from warmline_router.background.upkeep import Upkeep
+from warmline_router.attempt import Attempt, Choice, Context, Result, make_attempt
+from warmline_router.background.idle import IdleRequests
+from warmline_router.context.layouts import Layouts
 from warmline_router.context.summaries import Summaries
-from warmline_router.messages import Parts, Request, Response
 from warmline_router.peers import Peers
 from warmline_router.reporting import accounting
-from warmline_router.reporting.metrics import HEALED, REQUESTS
 from warmline_router.reporting.outbox import Outbox
 from warmline_router.reporting.server_metrics import ServerMetrics
-from warmline_router.routing import fallback, healing
-from warmline_router.routing.host_health import HostHealth
-from warmline_router.routing.pools import Pools
-from warmline_router.sending.fan_out import FanOut
-from warmline_router.stored_answers import StoredAnswers
-from warmline_router.turn import Turn, read
+from warmline_router.request import Parts, Request
+from warmline_router.routing.choices import Routing
+from warmline_router.sending.relay import relay
+from warmline_router.sending.sender import Sender
+from warmline_router.stored_answers import Lookup, StoredAnswers
 
 
 class Pipeline:
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
-        self._runtime, self._settings, self._peers = runtime, runtime.settings, peers
-        self._fan_out = FanOut(runtime.settings.router.fan_out_seconds)
-        self.hosts = Hosts(runtime.settings)
-        self.health = HostHealth(runtime)
-        self.pools, self.admission = Pools(runtime), Admission(runtime)
-        self.server_metrics = ServerMetrics(runtime.provider, self.hosts)
-        self.outbox = Outbox(runtime, peers.stats)
-        self._stored = StoredAnswers(runtime, peers.answers, self.outbox)
-        self.upkeep = Upkeep(runtime, peers, self.outbox, self.admission)
-        self.summaries = Summaries(runtime, peers, self.outbox, self.upkeep)
+        self._runtime, self.tenant_pin = runtime, lru_cache(4096)(runtime.vault.pin)
+        self.upstreams, self.admission = Upstreams(runtime.settings), Admission(runtime)
+        self.outbox, self.sender = Outbox(runtime, peers.stats), Sender(runtime, self.admission)
+        self.layouts = Layouts(runtime, peers.assembler)
+        self.routing = Routing(runtime, self.upstreams, self.layouts)
+        self.summaries = Summaries(runtime, peers.summarizer, self.outbox)
+        self.server_metrics = ServerMetrics(runtime.client, self.upstreams)
+        self._answers = StoredAnswers(runtime, peers.answers, self.outbox)
+        self._idle = IdleRequests(runtime, self.layouts, self.summaries, self.sender, self.outbox)
 
     async def answer(self, request: Request) -> Parts:
-        turn = await self.begin(request)
-        usual = self._stored.around(turn, self._fetch(turn))
-        return fallback.around(turn, usual, self._settings.router.fallback_models, self.answer)
-
-    async def _fetch(self, turn: Turn) -> Parts:
-        request = turn.request
+        choice = await self.routing.first_choice(request)
+        context = await self.summaries.gather(request, choice)  # BP2 and BP3.
+        stored = await self._answers.look_up(request, choice, context)
+        if stored.hit:
+            for part in stored.hit:
+                yield part
+            return
+        attempt, result, may_summarise = None, Result(), True
+        finish = cache(lambda: self._runtime.spawn(self._finish(attempt, result, stored)))
         try:
-            reply = await self._send_until_accepted(turn)
-            if await self.summaries.make_room(turn, reply):
-                turn.step, turn.refusals, turn.status = await self.health.first_step(turn), 0, 0
-                reply = await self._send_until_accepted(turn)
-            if not _is_stream(turn, reply):
-                yield await self._whole(turn, reply)
-                return
-            reader = dialects.open_stream(
-                turn.route.dialect,
-                request.dialect,
-                client_wants_usage=turn.client_wants_usage,
-                style=turn.gist.call_style,
-            )
-            turn.outcome = outcome = reader.outcome
-            try:
-                async with reply as chunks:
-                    yield (response := outgoing.response(turn, reply, None))
-                    async for chunk in chunks:
-                        if not turn.first_byte_seconds:
-                            turn.first_byte_seconds = time.monotonic() - turn.arrived
-                        chunk = reader.feed(chunk)
-                        if outcome.complete:
-                            await self._before_last_bytes(turn)
-                        if chunk:
-                            yield chunk
-                ending = reader.finish()
-            except Unavailable as error:  # Too late to retry, or to change the status.
-                ending = b"" if outcome.complete else dialects.error_event(request.dialect, str(error))
-            response.usage = outcome.usage
-            await self._before_last_bytes(turn)
-            if ending:
-                yield ending
+            while True:
+                attempt, result = await self.attempt(request, context, choice), Result()
+                await self.routing.begin(attempt)
+                await self.sender.send(attempt, result)
+                if following := await self.routing.next_choice(attempt, result):
+                    choice = following  # Another member, or fewer edits.
+                elif may_summarise and await self._makes_room(attempt, result):
+                    choice, may_summarise = await self.routing.first_choice(request), False
+                    context = await self.summaries.gather(request, choice)
+                else:
+                    break
+            await self._warm_other_members(attempt, result)
+            async with aclosing(relay(attempt, result)) as parts:
+                async for part in parts:
+                    if stored.was_asked:
+                        await stored.collect(part, result, attempt.session)
+                    if result.outcome.complete and attempt.layout and attempt.layout.needs_signature:
+                        await asyncio.shield(finish())  # The next turn may come at once, and needs it.
+                    if part:
+                        yield part
         finally:
-            self.pools.release(turn)
-            self._conclude_once(turn)
+            self.routing.end(request)
+            stored.end(result)
+            finish()
+            if result.reply:
+                await result.reply.close()
 
-    async def begin(self, request: Request, *, dry_run: bool = False) -> Turn:
-        turn = read(request, self.hosts, self._runtime.clock.now(), observe=self._settings.observe)
-        turn.step = await self.health.first_step(turn)
-        if turn.prompt and not turn.untouched and not turn.step.own:
-            await self.summaries.add_context(turn, turn.prompt, dry_run)
-        return turn
+    async def attempt(
+        self, request: Request, context: Context, choice: Choice, *, dry_run: bool = False
+    ) -> Attempt:
+        layout = await self.layouts.lay_out(request, context, choice, dry_run=dry_run)  # None if it is down.
+        return make_attempt(request, context, choice, layout, self.tenant_pin(request.tenant))
 
-    async def lay_out(self, turn: Turn, *, dry_run: bool = False) -> None:
-        """Decides what is sent, and where. Without the assembler, that is the request as it came."""
-        if turn.prompt and not turn.step.own:
-            question, size = outgoing.assemble_request(turn, turn.prompt, dry_run), len(turn.request.body)
-            turn.layout = await self._peers.assembler.ask(
-                "assemble", question, turn.request.caller, size=size
-            )
-        turn.target = await self.pools.choose(turn)
-        turn.sent, turn.sent_headers = outgoing.upstream_call(turn)
-        if turn.route.cache_salt and not (turn.layout or turn.untouched or turn.step.own):
-            turn.sent = unaided.salted(turn.sent, turn.tenant, self._runtime.vault)
+    async def _makes_room(self, attempt: Attempt, result: Result) -> bool:
+        """Whether a request that did not fit the model now has a summary."""
+        if result.refusal != Refusal.TOO_LONG or not attempt.sent_layout:
+            return False
+        job = await self.summaries.make_room(attempt)
+        result.awaits_summary = job.running
+        return job.compressed
 
-    async def _send_until_accepted(self, turn: Turn) -> Reply:
-        while True:
-            await self.lay_out(turn)
-            turn.shed()
-            self.pools.occupy(turn)
-            async with self._fan_out.in_order(turn):
-                reply = await self.pools.send(turn)
-            turn.status = reply.status
-            self.admission.note_status(turn.tenant, reply.status)
-            if reply.status not in healing.REFUSALS or turn.untouched:
-                return reply
-            step = healing.next_step(turn.step, turn.sent_layout, turn.is_edited, await reply.read())
-            if step is None:
-                return reply
-            turn.step, turn.refusals, turn.status = step, turn.refusals + 1, 0
+    async def _warm_other_members(self, attempt: Attempt, result: Result) -> None:
+        """Conversations that start with a prefix that is being warmed will land on every server."""
 
-    async def _whole(self, turn: Turn, reply: Reply) -> Response:
-        body = await reply.read()
-        turn.first_byte_seconds = time.monotonic() - turn.arrived
-        if reply.status < 300:
-            body, turn.outcome = dialects.read_reply(
-                body, turn.route.dialect, turn.request.dialect, turn.gist.call_style
-            )
-        elif turn.awaits_summary:
-            return self.summaries.retry_later(turn)
-        elif turn.is_translated:
-            body = dialects.translate_error(body, reply.status)
-        await self._before_last_bytes(turn)
-        return outgoing.response(turn, reply, body)
+        async def warm(choice: Choice) -> None:
+            other = await self.attempt(attempt.request, attempt.context, choice, dry_run=True)
+            await self.sender.send_and_read(other)
 
-    async def _before_last_bytes(self, turn: Turn) -> None:
-        """The client may send its next turn at once, and that may depend on this one's signature."""
-        if turn.layout and turn.layout.needs_signature:
-            await asyncio.shield(self._conclude_once(turn))
+        if attempt.request.options.warm and attempt.target.self_hosted and result.status == 200:
+            others = self.routing.others_up(attempt.choice)
+            await asyncio.gather(*(warm(replace(attempt.choice, target=each)) for each in others))
 
-    def _conclude_once(self, turn: Turn) -> "asyncio.Task[None]":
-        turn.concluding = turn.concluding or self._runtime.spawn(self._conclude(turn))
-        return turn.concluding
-
-    async def _conclude(self, turn: Turn) -> None:
-        """Runs for every turn: answered, failed or cancelled."""
-        if turn.target.self_hosted:
-            self.server_metrics.servers.add(turn.target.host)
-        observed = await self._observe(turn)
-        record = accounting.usage_record(turn, observed)
-        self.outbox.add(record)
-        accounting.log_line(turn, record)
-        REQUESTS.labels(turn.status).inc()
-        if turn.status == 200 and not turn.untouched:
-            if turn.refusals:
-                HEALED.labels(turn.step).inc()
-            parts = (turn.session, turn.context.context.summary.id)
-            if turn.sent_layout and not self._runtime.erasures.is_erased(turn.request.caller, *parts):
-                self.summaries.remember(turn)
-                self.upkeep.follow(turn, turn.sent_layout, observed)
-            await self.health.learn(turn, observed.verdict)
-
-    async def _observe(self, turn: Turn) -> ObserveResponse:
-        observed = None
-        if turn.layout:
-            observation = accounting.observation(turn, turn.layout)
-            observed = await self._peers.assembler.ask("observe", observation, turn.request.caller)
-        return observed or ObserveResponse()
-
-
-def _is_stream(turn: Turn, reply: Reply) -> bool:
-    kind = reply.headers.get("content-type", "")  # Some relays label their streams as plain text.
-    return reply.status == 200 and ("event-stream" in kind or (turn.gist.is_streamed and "json" not in kind))
+    async def _finish(self, attempt: Attempt | None, result: Result, stored: Lookup) -> None:
+        """Runs after every attempt that was the last: answered, failed or cancelled."""
+        if attempt is None:
+            return
+        if attempt.target.self_hosted:
+            self.server_metrics.servers.add(attempt.target.upstream)
+        observed = await self.layouts.observe(attempt, result)
+        self.outbox.add(accounting.report(attempt, result, observed, stored.missed_layers))
+        if result.status == 200:
+            self._idle.follow(attempt, observed)
+            await self.routing.host_health.learn(attempt, result.outcome, observed.verdict)

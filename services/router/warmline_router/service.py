@@ -5,16 +5,17 @@ import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
-from warmline import dialects, jsonio
 from warmline.auth import CREDENTIAL_HEADERS, Caller
+from warmline.dialects import dialect_of, reply_text
 from warmline.errors import InvalidRequest, TooLarge, Unavailable
 from warmline.runtime import Runtime
 from warmline.settings import MAX_BODY_BYTES
 from warmline.v1 import router_pb2 as rpc
-from warmline.v1.common_pb2 import DIALECT_MESSAGES, Dialect, ForgetRequest, ForgetResponse
-from warmline_router.messages import Request, Response
-from warmline_router.peers import Peers
+from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
+from warmline_router.peers import Peers, Services
 from warmline_router.pipeline import Pipeline
+from warmline_router.request import Parts, Request, Response
+from warmline_router.routing.fallback import with_fallback
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -22,25 +23,26 @@ _Call = rpc.CompleteRequest | rpc.StreamRequest | rpc.ResolveRequest
 
 
 class Router:
-    """`services` has the assembler, summarizer, stats and answers by name: the objects, or `Remote`s."""
-
-    def __init__(self, runtime: Runtime, services: Mapping[str, object]) -> None:
+    def __init__(self, runtime: Runtime, services: Services) -> None:
         self.runtime, self.services = runtime, services
         self.peers = Peers(services, runtime.settings.cluster.deadline_seconds)
         self.pipeline = Pipeline(runtime, self.peers)
 
+    def answer(self, request: Request) -> Parts:
+        return with_fallback(request, self.runtime.settings.router.fallback_models, self.pipeline.answer)
+
     async def complete(self, call: rpc.CompleteRequest, caller: Caller) -> rpc.CompleteResponse:
         request = self._request(call, caller, stream=False)
         with self.pipeline.admission.admitted(caller.tenant, request.headers):
-            response, *chunks = [part async for part in await self.pipeline.answer(request)]
+            response, *chunks = [part async for part in self.answer(request)]
         assert isinstance(response, Response)
         body = response.body or b"".join(chunk for chunk in chunks if isinstance(chunk, bytes))
         return rpc.CompleteResponse(
             status=response.status,
             headers=response.headers,
             body=body,
-            dialect=request.dialect,
-            text=dialects.reply_text(body, request.dialect),
+            dialect=request.dialect.id,
+            text=reply_text(body, request.dialect.id),
             usage=response.usage,
         )
 
@@ -49,7 +51,7 @@ class Router:
     ) -> AsyncGenerator[rpc.StreamResponse, None]:
         request = self._request(call, caller, stream=True)
         with self.pipeline.admission.admitted(caller.tenant, request.headers):
-            async with aclosing(await self.pipeline.answer(request)) as parts:
+            async with aclosing(self.answer(request)) as parts:
                 async for part in parts:
                     if isinstance(part, bytes):
                         yield rpc.StreamResponse(data=part)
@@ -58,65 +60,70 @@ class Router:
                         yield rpc.StreamResponse(
                             status=part.status,
                             headers=part.headers,
-                            dialect=request.dialect,
+                            dialect=request.dialect.id,
                             data=part.body or b"",
                         )
         yield rpc.StreamResponse(usage=response.usage)
 
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
-        turn = await self.pipeline.begin(self._request(call, caller, stream=False), dry_run=True)
-        await self.pipeline.lay_out(turn, dry_run=True)
-        resolved = rpc.ResolveResponse(route=turn.target.route, session=turn.session)
-        resolved.route.max_ttl = turn.step.max_ttl
+        request, pipeline = self._request(call, caller, stream=False), self.pipeline
+        choice = await pipeline.routing.first_choice(request)
+        context = await pipeline.summaries.gather(request, choice, dry_run=True)
+        attempt = await pipeline.attempt(request, context, choice, dry_run=True)
+        resolved = rpc.ResolveResponse(
+            route=choice.route, session=attempt.session, pin=attempt.pin, edits=attempt.edits
+        )
         resolved.route.url = resolved.route.url.partition("?")[0]  # A configured query may hold a secret.
-        if layout := turn.sent_layout:
-            resolved.pin, resolved.opening_hash = layout.pin, layout.opening_hash
+        if layout := attempt.sent_layout:
+            resolved.opening_hash = layout.opening_hash
             resolved.blocks.extend(layout.blocks)
-            resolved.edits.extend(layout.edits)
         return resolved
 
     async def forget(self, call: ForgetRequest, caller: Caller) -> ForgetResponse:
-        asked = (peer.wait_for("forget", call, caller) for peer in self.peers.all)
-        records, failed = 0, set()
-        for peer, result in zip(
-            self.peers.all, await asyncio.gather(*asked, return_exceptions=True), strict=True
-        ):
-            if isinstance(result, Exception):
-                peer.note_failure(result)
-                failed.add(peer.name)
-            elif isinstance(result, ForgetResponse):
-                records += result.records
-        records += await self.pipeline.pools.forget(caller.tenant, call.session)
+        peers, routing = self.peers.all, self.pipeline.routing
+        asked = (peer.or_none(peer.service.forget(call, caller.through_service())) for peer in peers)
+        answers = await asyncio.gather(*asked)
+        records = sum(answer.records for answer in answers if answer)
+        records += await routing.seats.records.erase(caller.tenant, call.session)
         if not call.session:
-            records += await self.pipeline.health.findings.erase(caller.tenant)
+            records += await routing.host_health.findings.erase(caller.tenant)
         await self.runtime.erasures.scrub()
-        if failed:
+        if failed := [peer.name for peer, answer in zip(peers, answers, strict=True) if answer is None]:
             raise Unavailable(f"not erased from {', '.join(sorted(failed))}; try again")
         return ForgetResponse(records=records)
 
     def _request(self, call: _Call, caller: Caller, *, stream: bool) -> Request:
-        if call.dialect not in Dialect.values():
-            raise InvalidRequest("dialect: not one that this version knows")
+        dialect, conversation = dialect_of(call.dialect), call.conversation
         if call.HasField("conversation"):
-            model = call.conversation.model[:512]
-            dialect = (
-                call.dialect
-                or self.pipeline.hosts.pool(model, call.dialect, caller.provider_key)[0].route.dialect
-            )
-            document, body = dialects.typed_request(call.conversation, dialect), b""
-        elif body := call.body:
-            dialect = call.dialect or DIALECT_MESSAGES
-            document = jsonio.loads(body)
+            if not call.dialect:
+                pool = self.pipeline.upstreams.pool(
+                    conversation.model[:512], None, caller, call.options.upstream
+                )
+                dialect = pool[0].dialect
+            prompt = dialect.typed(conversation).streamed(stream)
+        elif call.body:
+            prompt = dialect.read(call.body).streamed(stream)
         else:
             raise InvalidRequest("a body or a conversation is required")
-        if bool(document.get("stream")) != stream:
-            document = {name: value for name, value in document.items() if stream or name != "stream_options"}
-            document, body = document | {"stream": stream}, b""
-        body = body or jsonio.dumps(document)
-        if len(body) > MAX_BODY_BYTES:
+        if len(prompt.body) > MAX_BODY_BYTES:
             raise TooLarge("the request is larger than 32 MB")
-        volatile = [*call.conversation.volatile, *call.volatile]
-        return Request(caller, dialect, _checked(call.headers), body, call.options, "", volatile, document)
+        now, observe, volatile = (
+            self.runtime.clock.now(),
+            self.runtime.settings.observe,
+            [*conversation.volatile, *call.volatile],
+        )
+        request = Request(
+            caller,
+            dialect,
+            _checked(call.headers),
+            prompt.body,
+            call.options,
+            now,
+            observe,
+            volatile=volatile,
+        )
+        vars(request)["prompt"] = prompt  # Spares a second parse.
+        return request
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from warmline.errors import Misconfigured
 from warmline.settings import Settings
 from warmline.settings.summaries import DigestSettings
-from warmline.upstreams.hosts import Hosts
+from warmline.upstreams.resolving import Upstreams
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.writing.model import Endpoint
 
@@ -23,10 +23,10 @@ def summary_endpoint(settings: Settings) -> Endpoint | None:
         return None
     if not (model := settings.summaries.model):
         raise Misconfigured("summaries.upstream: set `summaries.model` as well")
-    return Endpoint.configured("summaries.upstream", upstream, model, Hosts(settings))
+    return Endpoint.configured("summaries.upstream", upstream, model, Upstreams(settings))
 
 
 def digest_endpoint(digest: DigestSettings, settings: Settings) -> Endpoint:
     if not (settings.daily.files or settings.daily.urls):
         raise Misconfigured("daily.digest: there are no `files` or `urls` to digest")
-    return Endpoint.configured("daily.digest.upstream", digest.upstream, digest.model, Hosts(settings))
+    return Endpoint.configured("daily.digest.upstream", digest.upstream, digest.model, Upstreams(settings))

@@ -7,8 +7,9 @@ not open its reply is given an `id` that says how much text and how many calls c
 import re
 
 from warmline import jsonio
+from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.shapes import as_text, optional, optional_objects, required
-from warmline.dialects.translate.content import THINKING_TYPES, content_blocks, mark_last, text_block
+from warmline.dialects.translate.content import content_blocks, mark_last, text_block
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 

@@ -3,11 +3,11 @@
 import base64
 import re
 
+from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.shapes import optional, optional_objects, required
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 
-THINKING_TYPES = ("thinking", "redacted_thinking")
 _FILE_OPENINGS = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",

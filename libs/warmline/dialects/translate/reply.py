@@ -3,10 +3,12 @@
 import time
 
 from warmline import jsonio
+from warmline.dialects.chat.reply import chat_error
+from warmline.dialects.chat.request import tool_call
+from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.outcome import Outcome
-from warmline.dialects.shapes import as_object, as_objects, as_text
+from warmline.dialects.shapes import as_object, as_objects, as_text, joined_text
 from warmline.dialects.translate.assistant import reasoning_detail, thinking_place
-from warmline.dialects.translate.content import THINKING_TYPES
 from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
 from warmline.jsonio import Json
 from warmline.v1.common_pb2 import Usage
@@ -50,20 +52,10 @@ def envelope(message: Json, kind: str) -> Json:
     }
 
 
-def joined_text(blocks: list[Json]) -> str:
-    return "".join(
-        as_text(block.get("text")) for block in blocks if block.get("type") in ("text", "output_text")
-    )
-
-
-def chat_tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def whole_call(block: Json, style: CallStyle) -> Json:
     call_id, name = as_text(block.get("id")), as_text(block.get("name"))
     if name not in style.free_form:
-        return chat_tool_call(call_id, name, tool_arguments(block))
+        return tool_call(call_id, name, tool_arguments(block))
     text = as_text(as_object(block.get("input")).get("input"))
     return {"id": call_id, "type": "custom", "custom": {"name": name, "input": text}}
 
@@ -93,3 +85,13 @@ def chat_usage(usage: Usage) -> Json:
     if usage.cache_reported:
         counts["prompt_tokens_details"] = {"cached_tokens": usage.read_tokens, "cache_write_tokens": written}
     return counts
+
+
+def error_to_chat(document: Json, status: int, fallback: str) -> Json:
+    result = chat_error(status, fallback)
+    error = as_object(document.get("error"))
+    wording = {key: as_text(error.get(key)) or result["error"][key] for key in ("message", "type")}
+    result["error"] |= error | wording
+    if request_id := as_text(document.get("request_id")):
+        result["request_id"] = request_id
+    return result

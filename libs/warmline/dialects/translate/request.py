@@ -4,8 +4,9 @@ from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
+from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.shapes import as_object, optional, required
-from warmline.dialects.translate.content import THINKING_TYPES, text_block
+from warmline.dialects.translate.content import text_block
 from warmline.dialects.translate.history import translate_history
 from warmline.dialects.translate.schemas import enforceable
 from warmline.dialects.translate.tools import tool_fields

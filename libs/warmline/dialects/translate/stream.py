@@ -5,8 +5,7 @@ from typing import Literal
 import msgspec
 
 from warmline import jsonio
-from warmline.dialects.error_formats import error_to_chat
-from warmline.dialects.message_events import MessageEvents
+from warmline.dialects.messages.reply import MessageEvents
 from warmline.dialects.outcome import note_end, note_failure
 from warmline.dialects.shapes import as_count, as_object, as_text, parse
 from warmline.dialects.sse import DONE, StreamReader, data_event, event_data, take_events
@@ -194,4 +193,4 @@ class MessagesToChat(StreamReader):
         self._ended = True
         note_failure(self.outcome)
         error = {key: as_text(as_object(event.get("error")).get(key)) for key in ("type", "message")}
-        return data_event(error_to_chat({"error": error}, 502, fallback))
+        return data_event(chat_reply.error_to_chat({"error": error}, 502, fallback))

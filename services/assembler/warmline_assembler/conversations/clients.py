@@ -5,8 +5,7 @@ from bisect import bisect_left
 from hashlib import sha256
 from itertools import islice
 
-from warmline.prompt.blocks import THINKING_KINDS, Prompt, parts_of
-from warmline.prompt.owner import SESSION_IN_USER_ID
+from warmline.prompt.outline import Outline
 
 _OCCASION_BLOCKS = 8  # Not the whole history, whose start a client may drop.
 
@@ -20,33 +19,20 @@ _SIDE_TASK_WORDS = ("task:", "chat_history", "title", "标题")  # Far quicker t
 _SIDE_TASK_REACH = 400
 
 
-def occasion_of(prompt: Prompt, reply: int) -> bytes:
+def occasion_of(prompt: Outline, reply: int) -> bytes:
     """A hash of the end user, and of what was last said before the message at `reply`."""
-    match prompt.fields:
-        case {"metadata": {"user_id": str(user)}} | {"safety_identifier": str(user)} | {"user": str(user)}:
-            user = SESSION_IN_USER_ID.sub("", user)  # A resumed conversation gets a new one.
-        case _:
-            user = ""
     blocks = prompt.history
     before = (blocks[at] for at in reversed(range(bisect_left(blocks, reply, key=lambda each: each.message))))
-    said = islice((block.digest for block in before if block.kind not in THINKING_KINDS), _OCCASION_BLOCKS)
-    return sha256(b"".join(said) + user.encode(errors="replace")).digest()
+    said = islice((block.digest for block in before if block.kind != "thinking"), _OCCASION_BLOCKS)
+    return sha256(b"".join(said) + prompt.traits.end_user.encode(errors="replace")).digest()
 
 
-def is_side_request(prompt: Prompt) -> bool:
-    if len(prompt.messages) != 1:
+def is_side_request(prompt: Outline) -> bool:
+    if prompt.messages != 1:
         return False
-    match prompt.fields:
-        case {"response_format": {"type": "json_object" | "json_schema"}} | {
-            "output_config": {"format": dict()}
-        }:
-            return True
-        case {"tool_choice": {"type": "tool" | "function"}} | {"max_tokens": 0 | 1}:
-            return True
-    openings = (
-        part.get("text") for message in (*prompt.system, *prompt.messages) for part in parts_of(message)[:1]
-    )
-    return any(_names_a_side_task(str(text)[:_SIDE_TASK_REACH].lower()) for text in openings)
+    traits, openings = prompt.traits, (*prompt.texts[:1], prompt.traits.opening)
+    is_named = any(_names_a_side_task(text[:_SIDE_TASK_REACH].lower()) for text in openings)
+    return traits.wants_data or traits.wants_no_reply or is_named
 
 
 def _names_a_side_task(opening: str) -> bool:

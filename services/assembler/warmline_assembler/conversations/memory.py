@@ -26,7 +26,7 @@ from warmline_assembler.conversations.records import (
     id_of_all,
     unpack,
 )
-from warmline_assembler.turn import Turn
+from warmline_assembler.layout_input import LayoutInput
 
 R = TypeVar("R", Conversation, PromptHistory)
 
@@ -91,7 +91,7 @@ class Past(msgspec.Struct, frozen=True):
         )
 
 
-def recall(stores: Stores, turn: Turn) -> tuple[Memory, Past]:
+def recall(stores: Stores, turn: LayoutInput) -> tuple[Memory, Past]:
     history = History.of(turn.prompt, id_of(turn.named_session) if turn.named_session else 0)
     match, prompt_history = _closest(find_conversations(stores.conversations, history), history, turn, stores)
     earlier = match.earlier if match.relation >= Relation.EDIT else None
@@ -121,7 +121,7 @@ def recall_by_key(stores: Stores, conversation_key: str) -> Memory | None:
 
 
 def _closest(
-    matches: list[Match], history: History, turn: Turn, stores: Stores
+    matches: list[Match], history: History, turn: LayoutInput, stores: Stores
 ) -> tuple[Match, PromptHistory]:
     """The same words under another system prompt are another conversation, unless they carry one on."""
     best = matches[0] if matches else Match()
@@ -139,7 +139,7 @@ def _closest(
     return match, prompt_history
 
 
-def _prompt_history(turn: Turn, stores: Stores) -> PromptHistory:
+def _prompt_history(turn: LayoutInput, stores: Stores) -> PromptHistory:
     identity = prompt_identity(turn.prompt)
     found = find_prompt_history(stores.prompt_history, identity, turn.system)
     return found or PromptHistory(f"{identity:016x}", prompt_anchors(identity, turn.system))

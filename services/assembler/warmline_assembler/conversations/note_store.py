@@ -11,8 +11,8 @@ from hashlib import sha256
 import msgspec
 import sqlalchemy as sa
 
-from warmline.prompt.blocks import Prompt
 from warmline.prompt.notes import Note
+from warmline.prompt.outline import Outline
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown, metadata
 from warmline.storage.erasures import Scope
@@ -41,7 +41,9 @@ class NoteStore:
         self._erasures = runtime.erasures
         runtime.sweep_every(600, self._sweep)
 
-    async def load(self, tenant: str, prompt: Prompt, signatures: Mapping[int, str]) -> dict[int, list[Note]]:
+    async def load(
+        self, tenant: str, prompt: Outline, signatures: Mapping[int, str]
+    ) -> dict[int, list[Note]]:
         # The first release filed notes under the signature alone, which tells nothing if it repeats.
         are_unique = len(set(signatures.values())) == len(signatures)
         replies = {

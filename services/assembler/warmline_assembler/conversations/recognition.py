@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warmline.prompt.blocks import Block, Prompt, parts_of
+from warmline.prompt.blocks import Block
+from warmline.prompt.outline import Outline
 from warmline.storage.records import TenantRecords
 from warmline_assembler.conversations.records import (
     Conversation,
@@ -54,10 +55,10 @@ class History(msgspec.Struct, frozen=True):
     system_id: int
 
     @staticmethod
-    def of(prompt: Prompt, client_id: int) -> "History":
-        blocks = without_prefill(prompt.history)
+    def of(prompt: Outline, client_id: int) -> "History":
+        blocks = without_prefill(prompt.said)
         replies = (index for index in reversed(range(len(blocks))) if blocks[index].role == "assistant")
-        system_id = id_of_all(ids_of(prompt.system_blocks))
+        system_id = id_of_all(ids_of(prompt.system))
         return History(blocks, ids_of(blocks), next(replies, -1), client_id, system_id)
 
 
@@ -84,14 +85,11 @@ def find_conversations(records: TenantRecords[Conversation], history: History) -
     return sorted(matches, key=lambda match: (match.relation, match.kept), reverse=True)
 
 
-def prompt_identity(prompt: Prompt) -> int:
+def prompt_identity(prompt: Outline) -> int:
     """Without system text, the first words stand in: they tell title requests from chats."""
-    if prompt.system_blocks:
-        return id_of_all(ids_of(prompt.system_blocks))
-    opening = [
-        str(part.get("text"))[:20] for message in prompt.messages[:1] for part in parts_of(message)[:1]
-    ]
-    return id_of(sorted(ids_of(prompt.tool_blocks)), opening)
+    if prompt.system:
+        return id_of_all(ids_of(prompt.system))
+    return id_of(sorted(ids_of(prompt.tools)), [prompt.traits.opening[:20]])
 
 
 def prompt_anchors(identity: int, system: SystemText) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Describes a layout as BP1 to BP4 and volatile text."""
 
-from warmline.prompt.blocks import BYTES_PER_TOKEN
+from warmline.prompt.blocks import tokens_of
 from warmline.v1 import common_pb2 as pb
 from warmline_assembler.markers.draft import Draft
 from warmline_assembler.markers.slots import Markers
@@ -10,7 +10,7 @@ def block_map(draft: Draft, markers: Markers) -> list[pb.Block]:
     layout, prefixes, marks = draft.layout, draft.prefixes, draft.marks
     head, end = prefixes.tokens(marks.head), len(prefixes.ids)
     # From their text, since they may share one string with BP1.
-    daily, summary = (len(text.encode()) // BYTES_PER_TOKEN for text in (layout.daily, layout.summary.text))
+    daily, summary = tokens_of(layout.daily), tokens_of(layout.summary.text)
     spans = (
         (pb.BLOCK_KIND_BP1, max(0, head - daily - summary), 0, marks.bp1),
         (pb.BLOCK_KIND_BP2, daily, marks.bp1, marks.shared),

@@ -1,33 +1,22 @@
-"""Puts a request's text in order, from least to most changeable. Markers come later."""
+"""Puts a request's text in order, from least to most changeable: see `STEPS`. Markers come later."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
-from warmline.dialects import thinking
-from warmline.prompt.blocks import Prompt, fingerprint
-from warmline.prompt.notes import Note, fenced, labelled, normalised, note_position
+from warmline.prompt.blocks import fingerprint
+from warmline.prompt.edits import Edits, edited, with_notes, with_system_added
+from warmline.prompt.notes import Note, fenced, labelled, normalised
+from warmline.prompt.outline import Outline
+from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP
-from warmline.v1.common_pb2 import (
-    DIALECT_CHAT,
-    EDIT_ADDED_DAILY,
-    EDIT_APPLIED_SUMMARY,
-    EDIT_DROPPED_THINKING,
-    EDIT_MOVED_SYSTEM_LINES,
-    EDIT_PLACED_VOLATILE,
-    EDIT_REPLAYED_INJECTIONS,
-    EDIT_RESPELT_SYSTEM,
-    EDIT_SORTED_TOOLS,
-    AppliedSummary,
-    Edit,
-)
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.records import SystemMemory, id_of, id_of_all, ids_of
-from warmline_assembler.layout import head
+from warmline_assembler.layout_input import LayoutInput
 from warmline_assembler.moving.rearrange import move_changing
 from warmline_assembler.moving.volatility import Moment
-from warmline_assembler.turn import Turn
 
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
 
@@ -41,92 +30,91 @@ class Injected(msgspec.Struct, frozen=True):
 
 @dataclass(slots=True)
 class Layout:
-    prompt: Prompt  # Without this turn's notes.
+    """What the steps read, and what they have decided so far. What they learn goes into `memory`."""
+
+    turn: LayoutInput
+    past: Past
+    memory: Memory
+    injected: Injected
+    edits: Edits  # Without this turn's notes.
+    prompt: Outline  # As those edits leave it, once all steps have run.
     notes: list[Note] = field(default_factory=list)
-    edits: list[Edit.ValueType] = field(default_factory=list)
+    done: list[pb.Edit.ValueType] = field(default_factory=list)
     persona: bytes = b""  # A fingerprint of the system text that stays.
     daily: str = ""
-    summary: AppliedSummary = field(default_factory=AppliedSummary)
-    left_out: frozenset[int] = frozenset()  # Of the client's messages.
+    summary: pb.AppliedSummary = field(default_factory=pb.AppliedSummary)
 
     @property
     def note_tokens(self) -> int:
         return sum(note.tokens for note in self.notes)
 
+    @property
+    def is_warm(self) -> bool:
+        entries = self.memory.conversation.entries
+        return self.past.earlier is not None and any(entry.expires_at > self.turn.now for entry in entries)
 
-def lay_out(turn: Turn, past: Past, memory: Memory, injected: Injected) -> Layout:
-    conversation, layout = memory.conversation, Layout(turn.prompt)
+    @property
+    def may_rearrange(self) -> bool:
+        return self.turn.may_rearrange and not self.memory.conversation.as_sent
+
+
+def lay_out(turn: LayoutInput, past: Past, memory: Memory, injected: Injected) -> Layout:
+    conversation = memory.conversation
     if turn.request.unbind or turn.tagged or turn.typed or injected.notes:
         conversation.as_sent = False
     elif past.earlier is None:
         conversation.as_sent = bool(turn.signatures)  # It began without us.
-    is_warm = past.earlier is not None and any(entry.expires_at > turn.now for entry in conversation.entries)
-
-    if turn.may_rearrange and not conversation.as_sent:
-        _sort_tools(layout, turn, memory)
-        if not (turn.classic or _notes_would_pile_up(turn, past)):
-            _move_changing_text(layout, turn, past, memory, is_warm)
-    layout.persona = fingerprint(layout.prompt.system_blocks)
-    _place_volatile(layout, turn)
-    _choose_summary(layout, turn, memory)
-    if not conversation.as_sent:
-        is_held = bool(turn.signatures) or (is_warm and layout.summary.id == conversation.summary)
-        _choose_daily(layout, turn, memory, injected.daily if is_held and past.earlier else None)
-    _rebuild_history(layout, turn, memory, injected)
-
-    additions = [text for text in (layout.daily, layout.summary.text) if text]
-    if layout.notes and note_position(layout.prompt.messages) is None:
-        additions, layout.notes = additions + [note.text for note in layout.notes], []
-    if additions:
-        system = head.with_blocks(layout.prompt.system, additions, keep_strings=turn.rules.keeps_strings)
-        layout.prompt = layout.prompt.with_(system=system)
+    edits = Edits(texts=turn.untagged, keeps_strings=turn.rules.keeps_strings)
+    layout = Layout(turn, past, memory, injected, edits, turn.prompt)
+    for step in STEPS:
+        step(layout)
     conversation.summary = layout.summary.id
     conversation.has_notes |= bool(layout.notes) and turn.rules.profile.binds_thinking
     return layout
 
 
-def _sort_tools(layout: Layout, turn: Turn, memory: Memory) -> None:
-    if len(turn.prompt.tools) < 2:
+def sort_tools(layout: Layout) -> None:
+    prompt, memory = layout.turn.prompt, layout.memory
+    if len(prompt.tools) < 2 or not layout.may_rearrange:
         return
-    order = ids_of(turn.prompt.tool_blocks)
-    before, now = memory.conversation.tool_order, (id_of_all(order), sum(order) % 2**64)
+    ids = ids_of(prompt.tools)
+    before, now = memory.conversation.tool_order, (id_of_all(ids), sum(ids) % 2**64)
     memory.conversation.tool_order = now
     if before and before[0] != now[0] and before[1] == now[1]:  # The same tools, in another order.
         memory.prompt_history.shuffles_tools = True
-    if memory.prompt_history.shuffles_tools or not turn.prompt.marks_itself:
-        layout.prompt = head.with_sorted_tools(turn.prompt)
-        if layout.prompt is not turn.prompt:
-            layout.edits.append(EDIT_SORTED_TOOLS)
+    order = sorted(range(len(prompt.tools)), key=prompt.tool_names.__getitem__)
+    if order != sorted(order) and (memory.prompt_history.shuffles_tools or not prompt.marks_itself):
+        layout.edits = replace(layout.edits, tool_order=tuple(prompt.tools[at].message for at in order))
+        layout.done.append(pb.EDIT_SORTED_TOOLS)
 
 
-def _move_changing_text(layout: Layout, turn: Turn, past: Past, memory: Memory, is_warm: bool) -> None:
-    conversation, shared = memory.conversation, memory.prompt_history
-    moment = Moment(conversation.turns, past.is_next_turn, is_cold=not (is_warm or turn.signatures))
+def move_units(layout: Layout) -> None:
+    turn, past, conversation, shared = (
+        layout.turn,
+        layout.past,
+        layout.memory.conversation,
+        layout.memory.prompt_history,
+    )
+    if not layout.may_rearrange or turn.classic or _notes_would_pile_up(turn, past):
+        return
+    moment = Moment(conversation.turns, past.is_next_turn, is_cold=not (layout.is_warm or turn.signatures))
     before = SystemMemory() if past.is_opening else conversation.system
     result = move_changing(turn.system, before, shared.system, moment)
     conversation.system, shared.system = result.memory, result.shared
     if result.texts:
-        layout.prompt = layout.prompt.with_(system=head.with_texts(turn.prompt.system, result.texts))
-        layout.edits.append(
-            EDIT_MOVED_SYSTEM_LINES if result.moved or result.memory.marks else EDIT_RESPELT_SYSTEM
-        )
+        layout.edits = replace(layout.edits, texts=layout.edits.texts | result.texts)
+        layout.prompt = edited(turn.client, Edits(texts=layout.edits.texts))
+        has_moved = result.moved or result.memory.marks
+        layout.done.append(pb.EDIT_MOVED_SYSTEM_LINES if has_moved else pb.EDIT_RESPELT_SYSTEM)
     if result.moved:
         layout.notes.append(_note_from_system(turn, result.text))
 
 
-def _notes_would_pile_up(turn: Turn, past: Past) -> bool:
-    """Where thinking is bound and replayed, every note stays in the history, unless the host can hide it."""
-    if turn.rules.scoped_notes or not turn.rules.profile.binds_thinking:
-        return False
-    return bool(turn.signatures) or (
-        past.history.last_reply < 0 and thinking.is_requested(turn.prompt.fields)
-    )
-
-
-def _place_volatile(layout: Layout, turn: Turn) -> None:
+def place_volatile(layout: Layout) -> None:
+    turn = layout.turn
     if not (turn.tagged or turn.typed):
         return
-    layout.edits.append(EDIT_PLACED_VOLATILE)
+    layout.done.append(pb.EDIT_PLACED_VOLATILE)
     if turn.rules.system_notes and not turn.classic:
         notes = [_note_from_system(turn, *turn.tagged), Note(fenced(turn.typed))]
     else:
@@ -134,70 +122,107 @@ def _place_volatile(layout: Layout, turn: Turn) -> None:
     layout.notes += [note for note in notes if note.text]
 
 
-def _note_from_system(turn: Turn, *texts: str) -> Note:
-    """Labelled as a system message too: the newest word from the operator must not be a recalled page's."""
-    return Note(labelled(*texts), as_system=turn.rules.system_notes, scoped=turn.rules.scoped_notes)
+def apply_summary(layout: Layout) -> None:
+    """A first summary costs the thinking that follows it, which an open tool round still needs."""
+    turn, summary = layout.turn, layout.turn.request.context.summary
+    if summary.text and (layout.memory.conversation.summary or not (turn.signatures and turn.in_tool_round)):
+        layout.summary, layout.edits = (
+            summary,
+            replace(layout.edits, left_out=frozenset(summary.replaced_messages)),
+        )
+        layout.done.append(pb.EDIT_APPLIED_SUMMARY)
 
 
-def _choose_summary(layout: Layout, turn: Turn, memory: Memory) -> None:
-    summary = turn.request.context.summary
-    # A first summary costs the thinking that follows it, which an open tool round still needs.
-    if summary.text and (memory.conversation.summary or not (turn.signatures and turn.in_tool_round)):
-        layout.summary, layout.left_out = summary, frozenset(summary.replaced_messages)
-        layout.edits.append(EDIT_APPLIED_SUMMARY)
-
-
-def _choose_daily(layout: Layout, turn: Turn, memory: Memory, held: str | None) -> None:
-    """`held` is the text that a warm or bound prefix has, which stays. Today's then follows the history."""
+def add_daily(layout: Layout) -> None:
+    """The text that a warm or bound prefix has stays there. Today's then follows the history."""
+    turn, conversation = layout.turn, layout.memory.conversation
     today = turn.request.context.daily
-    if today and (turn.prompt.marks_itself or memory.conversation.is_side_request):
+    if conversation.as_sent or not (today or conversation.daily):
+        return
+    if turn.prompt.marks_itself or conversation.is_side_request:
         today = ""
-    layout.daily = today if held is None else held
-    memory.conversation.daily = f"{id_of(layout.daily):016x}" if layout.daily else ""
+    is_held = bool(turn.signatures) or (layout.is_warm and layout.summary.id == conversation.summary)
+    layout.daily = layout.injected.daily if is_held and layout.past.earlier else today
+    conversation.daily = f"{id_of(layout.daily):016x}" if layout.daily else ""
     if today and today != layout.daily:
         layout.notes.append(_note_from_system(turn, f"{_DAILY_UPDATE}\n{today}" if layout.daily else today))
     if today or layout.daily:
-        layout.edits.append(EDIT_ADDED_DAILY)
+        layout.done.append(pb.EDIT_ADDED_DAILY)
 
 
-def _rebuild_history(layout: Layout, turn: Turn, memory: Memory, injected: Injected) -> None:
-    conversation, messages = memory.conversation, turn.prompt.messages
-    if turn.signatures or turn.request.unbind:
-        _unbind_if_needed(layout, turn, memory, injected)
-    conversation.stripped_messages = stripped = min(conversation.stripped_messages, len(messages))
-    notes = {index: each for index, each in injected.notes.items() if each and index >= stripped}
-    if not (stripped or notes or layout.left_out):
-        return
-    kept = [
-        (index, thinking.stripped(message) if index < stripped else message)
-        for index, message in enumerate(messages)
-        if index not in layout.left_out
-    ]
-    by_position = {position: notes[index] for position, (index, _) in enumerate(kept) if index in notes}
-    rebuilt = thinking.replayed(
-        [message for _, message in kept], by_position, keep_strings=turn.rules.keeps_strings
-    )
-    layout.prompt = layout.prompt.with_(messages=list(filter(thinking.has_content, rebuilt)))
-    if by_position:
-        layout.edits.append(EDIT_REPLAYED_INJECTIONS)
-        newest = by_position[max(by_position)]
-        still_visible = {note for each in by_position.values() for note in each if _DAILY_UPDATE in note.text}
-        layout.notes = [note for note in layout.notes if note.scoped or note not in (*newest, *still_visible)]
+def drop_unbound_thinking(layout: Layout) -> None:
+    """Thinking is valid only after the prefix that produced it, which may be lost or summarised."""
+    turn, conversation = layout.turn, layout.memory.conversation
+    unbind, newest = turn.request.unbind, max(turn.signatures, default=-1)
+    if turn.signatures or unbind:
+        had_notes = conversation.has_notes or (conversation.turns == 1 and bool(layout.notes))
+        if layout.summary.id != conversation.summary:
+            unbind = unbind or (UNBIND_DROP_BLOCK if turn.in_tool_round else UNBIND_STRIP)
+        elif had_notes and newest >= conversation.stripped_messages and newest not in layout.injected.notes:
+            unbind = unbind or UNBIND_DROP_BLOCK
+        if unbind == UNBIND_DROP_BLOCK and turn.rules.can_drop_thinking:
+            conversation.drops_thinking = True
+        elif unbind:
+            conversation.drops_thinking, conversation.stripped_messages = False, turn.prompt.messages
+        layout.done += [pb.EDIT_DROPPED_THINKING] * bool(unbind)
+        layout.edits = replace(layout.edits, drops_thinking=conversation.drops_thinking)
+    if stripped := min(conversation.stripped_messages, turn.prompt.messages):
+        layout.edits = replace(layout.edits, thinking_stripped_before=stripped)
+    conversation.stripped_messages = stripped
 
 
-def _unbind_if_needed(layout: Layout, turn: Turn, memory: Memory, injected: Injected) -> None:
-    conversation, unbind = memory.conversation, turn.request.unbind
-    newest = max(turn.signatures, default=-1)
-    had_notes = conversation.has_notes or (conversation.turns == 1 and bool(layout.notes))
-    if layout.summary.id != conversation.summary:
-        unbind = unbind or (UNBIND_DROP_BLOCK if turn.in_tool_round else UNBIND_STRIP)
-    elif had_notes and newest >= conversation.stripped_messages and newest not in injected.notes:
-        unbind = unbind or UNBIND_DROP_BLOCK
-    if unbind == UNBIND_DROP_BLOCK and turn.prompt.dialect != DIALECT_CHAT:
-        conversation.drops_thinking = True
-    elif unbind:
-        conversation.drops_thinking, conversation.stripped_messages = False, len(turn.prompt.messages)
-    if unbind:
-        layout.edits.append(EDIT_DROPPED_THINKING)
-    if conversation.drops_thinking:
-        layout.prompt = layout.prompt.with_(fields=thinking.with_drop_block(layout.prompt.fields))
+def replay_notes(layout: Layout) -> None:
+    """Puts back, ahead of each reply, the notes that its thinking was shown."""
+    edits, shown = layout.edits, layout.injected.notes
+    replayed: dict[int, tuple[Note, ...]] = {}
+    asked = None
+    for block in layout.turn.prompt.history if shown else ():
+        if block.message in edits.left_out:
+            continue
+        if block.role in ("user", "tool"):
+            asked = block.message
+        elif (
+            asked is not None and block.message >= edits.thinking_stripped_before and shown.get(block.message)
+        ):
+            replayed[asked], asked = tuple(shown[block.message]), None
+    if replayed:
+        layout.edits = replace(edits, notes=replayed)
+        layout.done.append(pb.EDIT_REPLAYED_INJECTIONS)
+        updates = (note for each in replayed.values() for note in each if _DAILY_UPDATE in note.text)
+        still_visible = {*replayed[max(replayed)], *updates}
+        layout.notes = [note for note in layout.notes if note.scoped or note not in still_visible]
+
+
+def add_system_blocks(layout: Layout) -> None:
+    client = layout.turn.client
+    layout.persona = fingerprint(layout.prompt.system)
+    edits = with_system_added(layout.edits, client, [layout.daily, layout.summary.text])
+    if layout.notes and layout.turn.note_place is None:
+        edits, layout.notes = with_notes(edits, client, None, layout.notes), []
+    if edits is not layout.edits or edits.tool_order or edits.edits_history:
+        layout.prompt = edited(client, edits)
+    layout.edits = edits
+
+
+STEPS = (
+    sort_tools,
+    move_units,
+    place_volatile,
+    apply_summary,
+    add_daily,
+    drop_unbound_thinking,
+    replay_notes,
+    add_system_blocks,
+)
+
+
+def _notes_would_pile_up(turn: LayoutInput, past: Past) -> bool:
+    """Where thinking is bound and replayed, every note stays in the history, unless the host can hide it."""
+    if turn.rules.scoped_notes or not turn.rules.profile.binds_thinking:
+        return False
+    return bool(turn.signatures) or (past.history.last_reply < 0 and turn.prompt.traits.thinks)
+
+
+def _note_from_system(turn: LayoutInput, *texts: str) -> Note:
+    """Labelled as a system message too: the newest word from the operator must not be a recalled page's."""
+    return Note(labelled(*texts), as_system=turn.rules.system_notes, scoped=turn.rules.scoped_notes)

@@ -39,6 +39,7 @@ class Receipt(msgspec.Struct, frozen=True):
     expectation: Expectation
     occasion: bytes = b""  # What the reply answers: the other half of what its notes are filed under.
     generation: int = 0
+    policy: bytes = b""
 
 
 def learn(memory: Memory, receipt: Receipt, outcome: ObserveRequest, now: float) -> None:

@@ -7,12 +7,12 @@ from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import ObserveResponse
 from warmline_assembler.conversations.memory import Past
 from warmline_assembler.conversations.records import Conversation, unpack
-from warmline_assembler.turn import Turn
+from warmline_assembler.layout_input import LayoutInput
 
 _SUMMARY = "the summary (BP3)"
 # What a conversation's `shape` holds a hash of, in the order in which a change loses the cache.
 # BP2 is not among them: it changes only with the summary, or once the cache is cold.
-SHAPE = ("the model", "tools (BP1)", "system text (BP1)", _SUMMARY, "settings")
+SHAPE = ("the model or upstream", "tools (BP1)", "system text (BP1)", _SUMMARY, "settings")
 
 _NOTICEABLE = 0.1  # A loss under this share of the prompt still counts as a hit.
 
@@ -29,7 +29,7 @@ class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def cause_of_miss(
-    turn: Turn, past: Past, now: Conversation, *, opening_changed: bool
+    turn: LayoutInput, past: Past, now: Conversation, *, opening_changed: bool
 ) -> tuple[pb.Verdict.ValueType, str]:
     if turn.request.route.max_ttl == pb.TTL_NONE:
         return pb.VERDICT_HOST_DOWNGRADED, "no markers are sent to this host"
@@ -41,7 +41,7 @@ def cause_of_miss(
 
 
 def _difference(
-    turn: Turn, past: Past, now: Conversation, *, opening_changed: bool
+    turn: LayoutInput, past: Past, now: Conversation, *, opening_changed: bool
 ) -> tuple[pb.Verdict.ValueType, str]:
     if (earlier := past.earlier) is None:
         return pb.VERDICT_BUILDING, ""
@@ -55,7 +55,7 @@ def _difference(
     if changed == _SUMMARY:
         return pb.VERDICT_SUMMARISED, ""
     if changed:
-        is_rerouted = opening_changed and turn.rules.mode == pb.MODE_OR_BLOCKS
+        is_rerouted = opening_changed and turn.rules.provider.facts.routes_by_opening
         return pb.VERDICT_OPENROUTER_HASH_CHANGED if is_rerouted else pb.VERDICT_PREFIX_CHANGED, changed
 
     idle = turn.now - earlier.seen_at

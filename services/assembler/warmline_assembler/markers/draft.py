@@ -2,13 +2,12 @@
 
 import msgspec
 
-from warmline.prompt.notes import note_position
 from warmline_assembler.conversations.memory import Memory, Past
 from warmline_assembler.conversations.recognition import Relation, without_prefill
 from warmline_assembler.layout.steps import Layout
+from warmline_assembler.layout_input import LayoutInput
 from warmline_assembler.learning import changes
 from warmline_assembler.markers.entries import Prefixes
-from warmline_assembler.turn import Turn
 
 LIKELY = 0.5
 
@@ -24,7 +23,7 @@ class Landmarks(msgspec.Struct, frozen=True):
 
 
 class Draft(msgspec.Struct, frozen=True):
-    turn: Turn
+    turn: LayoutInput
     past: Past
     memory: Memory
     layout: Layout
@@ -43,13 +42,13 @@ class Draft(msgspec.Struct, frozen=True):
         return marks.head + match.kept if is_alike else marks.shared
 
 
-def landmarks(turn: Turn, layout: Layout, memory: Memory, head: int) -> Landmarks:
+def landmarks(turn: LayoutInput, layout: Layout, memory: Memory, head: int) -> Landmarks:
     prompt, seen = layout.prompt, memory.conversation.changes
     shared = head - (bool(layout.summary.text) and not turn.rules.keeps_strings)
     bp1 = shared - (bool(layout.daily) and not turn.rules.keeps_strings)
-    end = length = len(without_prefill(prompt.history))  # A prefill comes back as part of a longer reply.
+    end = length = len(without_prefill(prompt.said))  # A prefill comes back as part of a longer reply.
     if layout.notes:
-        last = note_position(prompt.messages)
+        last = turn.note_place
         while end and last is not None and prompt.history[end - 1].message > last:
             end -= 1
 

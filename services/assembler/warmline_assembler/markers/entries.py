@@ -11,33 +11,25 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from warmline.prompt.blocks import Prompt
+from warmline.prompt.outline import Outline
 from warmline.v1.common_pb2 import TTL_1H, Ttl, Usage
 from warmline_assembler.conversations.records import Entry, id_of, id_of_all, ids_of
 from warmline_assembler.markers.rules import Rules
 from warmline_assembler.markers.slots import Markers
 
 _KEPT_ENTRIES = 5
-_HISTORY_SETTINGS = (
-    "tool_choice",
-    "thinking",
-    "output_config",
-    "reasoning",
-    "reasoning_effort",
-    "response_format",
-)
 
 
 class Prefixes:
     """Each prefix of a laid-out prompt, by position: its size, its identity, and whether it is warm."""
 
     def __init__(
-        self, prompt: Prompt, upstream: str, token_ratio: float, entries: Iterable[Entry], now: float
+        self, prompt: Outline, upstream: str, token_ratio: float, entries: Iterable[Entry], now: float
     ) -> None:
         self.ids = ids_of(prompt.blocks)
-        self.head = len(prompt.tool_blocks) + len(prompt.system_blocks)
+        self.head = len(prompt.tools) + len(prompt.system)
         self.model = id_of(upstream, prompt.model)
-        self.settings = id_of(self.model, [prompt.fields.get(name) for name in _HISTORY_SETTINGS])
+        self.settings = id_of(self.model, prompt.traits.settings)
         self._estimates = [0, *accumulate([block.tokens for block in prompt.blocks])]
         self._token_ratio = token_ratio
         self.all_tokens = self.tokens(len(self.ids))
@@ -69,7 +61,7 @@ class Forecast(msgspec.Struct, frozen=True):
 
 def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> Forecast:
     """What the provider will read and write for these markers."""
-    reach = rules.lookback if rules.marker_field else len(prefixes.ids)
+    reach = rules.lookback if rules.marker_style else len(prefixes.ids)
     reached = [
         position for position in prefixes.warm if any(0 <= marker - position <= reach for marker in markers)
     ]
@@ -80,7 +72,7 @@ def forecast(prefixes: Prefixes, markers: Markers, rules: Rules, now: float) -> 
         if marker > position and (tokens := prefixes.tokens(marker)) >= rules.profile.min_tokens:
             if ttl == TTL_1H:
                 usage.write_1h_tokens += tokens - prefixes.tokens(position)
-            elif rules.marker_field:
+            elif rules.marker_style:
                 usage.write_5m_tokens += tokens - prefixes.tokens(position)
             position = marker
             written.append(prefixes.entry(marker, min(ttl, hit.ttl) if hit else ttl, rules, now))

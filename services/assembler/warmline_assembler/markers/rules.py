@@ -1,65 +1,58 @@
 """What one model on one host allows, and at what price."""
 
 from functools import lru_cache
-from typing import Literal
 
 import msgspec
 
+from warmline.dialects import Dialect, dialect_of
 from warmline.models.prices import Rates
-from warmline.models.profiles import ModelProfile, profile_for
-from warmline.v1.common_pb2 import (
-    DIALECT_CHAT,
-    MODE_ANTHROPIC_BP,
-    MODE_OAI_PASSTHROUGH,
-    TTL_1H,
-    TTL_5M,
-    Mode,
-    Route,
-    Ttl,
-)
+from warmline.models.profiles import ModelProfile
+from warmline.prompt.edits import MarkerStyle
+from warmline.providers import Provider, provider_for
+from warmline.v1.common_pb2 import TTL_1H, TTL_5M, Route, Ttl
 from warmline_assembler.markers.costs import CachePrices, Offer
 
-MarkerField = Literal["cache_control", "prompt_cache_breakpoint", ""]
+_LOOKBACK = 19
 
 
 class Rules(msgspec.Struct, frozen=True):
-    mode: Mode.ValueType
+    provider: Provider
     profile: ModelProfile
-    marker_field: MarkerField  # Empty where the provider caches by itself.
+    marker_style: MarkerStyle
     lookback: int  # How many blocks before a marker are searched for an entry.
+    keeps_strings: bool
     system_notes: bool  # A system message in mid-conversation is followed.
     scoped_notes: bool  # Such a message can be made to vanish after its turn.
-
-    @property
-    def keeps_strings(self) -> bool:
-        return self.mode == MODE_OAI_PASSTHROUGH
+    can_drop_thinking: bool
 
     def lifetime(self, ttl: Ttl.ValueType) -> int:
         return self.profile.longest_lifetime if ttl == TTL_1H else self.profile.shortest_lifetime
 
 
 def rules_for(route: Route, model: str) -> Rules:
-    is_chat = route.dialect == DIALECT_CHAT
-    mode = route.mode or (MODE_OAI_PASSTHROUGH if is_chat else MODE_ANTHROPIC_BP)
-    return _rules(mode, is_chat, route.known_model or model, route.system_messages, route.openai_cache_fields)
+    provider, dialect = provider_for(route), dialect_of(route.dialect)
+    return _rules(
+        provider, dialect, route.known_model or model, route.system_messages, route.openai_cache_fields
+    )
 
 
 @lru_cache(maxsize=1024)
 def _rules(
-    mode: Mode.ValueType, is_chat: bool, model: str, system_messages: bool, openai_fields: bool
+    provider: Provider, dialect: Dialect, model: str, system_messages: bool, openai_fields: bool
 ) -> Rules:
-    profile = profile_for(model)
-    marker_field: MarkerField
-    if mode == MODE_OAI_PASSTHROUGH:
-        charged = openai_fields and profile.charges_writes and not profile.takes_markers
-        marker_field = "prompt_cache_breakpoint" if charged else ""
-    else:
-        if profile.family == "other":
-            profile = profile_for("claude")  # Relays rename models, and a needless marker costs nothing.
-        marker_field = "cache_control" if mode == MODE_ANTHROPIC_BP or profile.charges_writes else ""
+    profile = provider.profile(model)
+    style = provider.marker_style(dialect, profile, openai_fields=openai_fields)
     system_notes = system_messages and profile.system_messages
-    scoped_notes = system_notes and profile.binds_thinking and not is_chat
-    return Rules(mode, profile, marker_field, 19 if profile.takes_markers else 0, system_notes, scoped_notes)
+    return Rules(
+        provider,
+        profile,
+        style,
+        lookback=_LOOKBACK if profile.takes_markers else 0,
+        keeps_strings=provider.facts.keeps_strings and style != "lifetime",
+        system_notes=system_notes,
+        scoped_notes=system_notes and profile.binds_thinking and dialect.binds_with_betas,
+        can_drop_thinking=dialect.binds_with_betas,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -72,4 +65,4 @@ def prices_for(rules: Rules, rates: Rates, longest: Ttl.ValueType, keep_warm: bo
         for ttl, price in writes.items()
         if ttl <= longest
     }
-    return CachePrices(rates.read / rates.input, offers, may_ping=keep_warm and bool(rules.marker_field))
+    return CachePrices(rates.read / rates.input, offers, may_ping=keep_warm and bool(rules.marker_style))

@@ -1,37 +1,35 @@
-"""The provider's rules for markers, and writing them into a body.
+"""The provider's rules for markers.
 
 A position counts the blocks of a prefix, so a marker at position n sits on block n - 1.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from warmline.jsonio import Json
-from warmline.prompt.blocks import THINKING_KINDS, Block, Prompt, marker_of, parts_of
+from warmline.prompt.blocks import Block
+from warmline.prompt.outline import Outline
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, Ttl
-from warmline_assembler.markers.rules import MarkerField, Rules
+from warmline_assembler.markers.rules import Rules
 
 MOST_MARKERS = 4
 
 Markers = dict[int, Ttl.ValueType]
 
-_UNMARKABLE_KINDS = ("fields", "refusal", "tool_addition", "tool_removal", *THINKING_KINDS)
 
-
-def own_markers(prompt: Prompt) -> tuple[Markers, int]:
+def own_markers(prompt: Outline) -> tuple[Markers, int]:
     """The client's markers, and how many of the four slots they take."""
     if not prompt.marks_itself:
         return {}, 0
     markers = {index + 1: block.marker for index, block in enumerate(prompt.blocks) if block.marker}
     slots = len(markers)
-    if automatic := marker_of(prompt.fields):
+    if automatic := prompt.traits.marker:
         markers.setdefault(len(prompt.blocks), automatic)
         slots += 1
     return markers, slots
 
 
-def markable_by(prompt: Prompt, position: int, rules: Rules) -> int:
+def markable_by(prompt: Outline, position: int, rules: Rules) -> int:
     """The nearest position, at or before this one, that can take a marker; 0 if there is none."""
-    while position and not _is_markable(prompt, position - 1, rules):
+    while position and not _is_markable(prompt.blocks[position - 1], rules):
         position -= 1
     return position
 
@@ -53,43 +51,7 @@ def admitted(
     return granted
 
 
-def with_markers(prompt: Prompt, markers: Mapping[int, Ttl.ValueType], field: MarkerField) -> Prompt:
-    tools, system, messages = list(prompt.tools), list(prompt.system), list(prompt.messages)
-    for position, ttl in markers.items():
-        block, marker = prompt.blocks[position - 1], {field: _marker(field, ttl)}
-        if position <= len(tools):
-            tools[block.message] = tools[block.message] | marker
-            continue
-        section = system if position <= len(tools) + len(prompt.system_blocks) else messages
-        parts = list(parts_of(section[block.message]))
-        parts[block.part] = parts[block.part] | marker
-        section[block.message] = section[block.message] | {"content": parts}
-    return prompt.with_(tools=tools, system=system, messages=messages)
-
-
-def in_block_form(messages: Sequence[Json]) -> list[Json]:
-    """A string and its one block mean the same, but only one form is sure to hash alike every turn."""
-    return [
-        {**message, "content": [{"type": "text", "text": content}]}
-        if type(content := message.get("content")) is str and content
-        else message
-        for message in messages
-    ]
-
-
-def _marker(field: MarkerField, ttl: Ttl.ValueType) -> Json:
-    if field == "prompt_cache_breakpoint":
-        return {"mode": "explicit"}
-    return {"type": "ephemeral", "ttl": "1h"} if ttl == TTL_1H else {"type": "ephemeral"}
-
-
-def _is_markable(prompt: Prompt, index: int, rules: Rules) -> bool:
-    block: Block = prompt.blocks[index]
-    if not block.tokens or block.kind in _UNMARKABLE_KINDS:
-        return False
-    if rules.marker_field == "prompt_cache_breakpoint":
-        return block.role not in ("assistant", "tools")
-    if block.role == "tools":
-        return not prompt.tools[block.message].get("defer_loading")
-    in_history = index >= len(prompt.tools) + len(prompt.system_blocks)
-    return not (in_history and "clear_at" in prompt.messages[block.message])
+def _is_markable(block: Block, rules: Rules) -> bool:
+    return block.takes_marker and (
+        rules.marker_style != "breakpoint" or block.role not in ("assistant", "tools")
+    )

@@ -4,16 +4,15 @@ import math
 
 from msgspec.structs import replace
 
-from warmline.prompt.blocks import Prompt
-from warmline.v1.common_pb2 import MODE_OR_BLOCKS, TTL_1H, TTL_5M, Ttl
+from warmline.prompt.outline import Outline
+from warmline.v1.common_pb2 import TTL_1H, TTL_5M, Ttl
 from warmline_assembler.conversations.memory import Memory
+from warmline_assembler.layout_input import LayoutInput
 from warmline_assembler.learning import timing
 from warmline_assembler.markers.costs import CachePrices, Gains, write_gains
 from warmline_assembler.markers.draft import LIKELY, Draft, Landmarks
 from warmline_assembler.markers.placement import Stretch, Wish, wishes
 from warmline_assembler.markers.slots import Markers, admitted, markable_by, own_markers
-from warmline_assembler.pins import can_prefer_provider
-from warmline_assembler.turn import Turn
 
 _WORTH_OF_CHOICE = 0.3
 _TELLING_PAUSES = 2  # One is a coffee.
@@ -25,7 +24,7 @@ def added_markers(draft: Draft) -> Markers:
     if not draft.reaches_minimum:
         return {}
     own, slots = own_markers(prompt)
-    if not turn.rules.marker_field or not turn.prices.offers:
+    if not turn.rules.marker_style or not turn.prices.offers:
         return {}
     prices = _without_unpinned_hour(turn, draft.memory)
     lengthened = _lengthened(draft, prices, own)
@@ -65,7 +64,7 @@ def _lengthened(draft: Draft, prices: CachePrices, own: Markers) -> Markers:
     return dict.fromkeys(short, TTL_1H) if is_cheaper else {}
 
 
-def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
+def _manages_well(prompt: Outline, own: Markers, marks: Landmarks) -> bool:
     """The client marks what will last, or nearly all of it."""
     reached = max((position for position in own if position <= marks.lasting), default=0)
     if reached <= marks.head:
@@ -74,15 +73,15 @@ def _manages_well(prompt: Prompt, own: Markers, marks: Landmarks) -> bool:
     return unmarked_messages <= _CLIENT_SLACK_MESSAGES
 
 
-def _without_unpinned_hour(turn: Turn, memory: Memory) -> CachePrices:
-    served_by = memory.conversation.served_by
-    if turn.rules.mode != MODE_OR_BLOCKS or can_prefer_provider(turn.prompt.fields, served_by):
+def _without_unpinned_hour(turn: LayoutInput, memory: Memory) -> CachePrices:
+    knows_backend = bool(memory.conversation.served_by) or turn.prompt.traits.names_backend
+    if turn.rules.provider.holds_for_an_hour(knows_backend=knows_backend):
         return turn.prices
     offers = {ttl: offer for ttl, offer in turn.prices.offers.items() if ttl != TTL_1H}
     return replace(turn.prices, offers=offers)
 
 
-def _classic_wishes(prompt: Prompt, marks: Landmarks, ttl: Ttl.ValueType) -> list[Wish]:
+def _classic_wishes(prompt: Outline, marks: Landmarks, ttl: Ttl.ValueType) -> list[Wish]:
     user_ends = {
         block.message: index + 1
         for index, block in enumerate(prompt.history)
@@ -124,7 +123,7 @@ def _favour_the_hour(gains: Gains, *, if_above: float) -> None:
         gains[TTL_1H] += _WORTH_OF_CHOICE
 
 
-def _spares(prompt: Prompt, marks: Landmarks, large: int, first_new: int) -> list[int]:
+def _spares(prompt: Outline, marks: Landmarks, large: int, first_new: int) -> list[int]:
     """Where another request may part from this one: after the persona, a document, or the last reply."""
     fresh = range(max(first_new, marks.head), marks.lasting - 1)
     documents = [index + 1 for index in fresh[-20:] if prompt.blocks[index].tokens >= large]

@@ -20,7 +20,7 @@ def permitted(draft: Draft, wanted: Markers) -> Markers:
     """The markers that the record of earlier writes allows. Any stop is noted for the verdict."""
     conversation, prefixes = draft.memory.conversation, draft.prefixes
     conversation.writes_stopped = ""
-    if draft.turn.request.options.warm or not draft.turn.rules.marker_field or not draft.reaches_minimum:
+    if draft.turn.request.options.warm or not draft.turn.rules.marker_style or not draft.reaches_minimum:
         return wanted
     if wanted and _rests_upstream(draft):
         conversation.writes_stopped = "the upstream charged for writes and did not read them"

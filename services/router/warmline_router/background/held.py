@@ -4,12 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from warmline.auth import Caller
 from warmline.clock import Timer
-from warmline.upstreams.hosts import Target
 from warmline.v1.assembler_pb2 import WarmPrefix
-from warmline.v1.common_pb2 import Route
-from warmline.v1.summarizer_pb2 import CompressRequest
+from warmline_router.attempt import Attempt
 from warmline_router.reporting.metrics import HELD_BYTES, OVERFLOW
 
 _OVERHEAD_BYTES = 4096
@@ -19,18 +16,15 @@ _OVERHEAD_BYTES = 4096
 class Held:
     """A call that was made, and the entry that it left in the cache."""
 
-    caller: Caller
-    session: str
-    model: str
-    route: Route  # As the assembler knows it.
-    target: Target
-    headers: dict[str, str]
-    sent: bytes
-    summary_id: str  # Of the summary that `sent` holds, if any.
+    attempt: Attempt
     prefix: WarmPrefix
-    summary: CompressRequest | None = None  # To be asked for if the conversation goes idle.
-    asked: bytes = b""  # The client's body, for that summary.
+    token_ratio: float
+    wants_summary: bool  # If the conversation goes idle.
     timer: Timer | None = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.attempt.request.tenant, self.prefix.id
 
 
 class HeldRequests:
@@ -39,16 +33,16 @@ class HeldRequests:
         self._held: OrderedDict[tuple[str, str], tuple[Held, int]] = OrderedDict()
 
     def __contains__(self, held: Held) -> bool:
-        entry = self._held.get((held.caller.tenant, held.prefix.id))
+        entry = self._held.get(held.key)
         return entry is not None and entry[0] is held
 
     def add(self, held: Held) -> None:
-        self.drop(held.caller.tenant, held.prefix.id)
-        size = _OVERHEAD_BYTES + len(held.sent) + len(held.asked)
+        self.drop(*held.key)
+        size = _OVERHEAD_BYTES + len(held.attempt.call.body) + len(held.attempt.request.body)
         if size > self._limit:
             OVERFLOW.labels("held").inc()
             return
-        self._held[held.caller.tenant, held.prefix.id] = held, size
+        self._held[held.key] = held, size
         self._resize(size)
         while self._size > self._limit:
             OVERFLOW.labels("held").inc()

@@ -1,50 +1,66 @@
 """The cheapest request that reads a cached prefix, and so renews it."""
 
-from warmline.jsonio import Json
+import logging
+import os
+from dataclasses import replace
+
+from warmline.dialects import Prompt
 from warmline.models.prices import written_tokens
 from warmline.models.profiles import ModelProfile
-from warmline.prompt.blocks import Prompt
-from warmline.v1.common_pb2 import DIALECT_MESSAGES, Usage
+from warmline.providers import Refusal
+from warmline.runtime import Runtime
+from warmline.storage.budget import Budget
+from warmline.v1.assembler_pb2 import WarmPrefix
+from warmline.v1.common_pb2 import PURPOSE_PING, Usage
+from warmline_router.attempt import Attempt
+from warmline_router.reporting.accounting import headline, usage_record
+from warmline_router.reporting.metrics import PINGS
+from warmline_router.reporting.outbox import Outbox
+from warmline_router.sending.sender import Sender
 
-_SHORTEST_REASONING_REPLY = 16
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 60
 
 
-def ping_bodies(sent: Prompt, blocks: int, profile: ModelProfile) -> list[bytes]:
+def pings_of(sent: Prompt, blocks: int, profile: ModelProfile) -> list[Prompt]:
     """Cheapest first, since a relay may refuse that. Empty if every ping would be a whole answer."""
-    prefix = sent.first(blocks)
-    fields = {
-        name: value for name, value in sent.fields.items() if name not in ("stream", "stream_options", "n")
-    }
-    if blocks < len(sent.blocks) or sent.blocks[-1].marker:  # Otherwise it is the marker to renew.
-        fields.pop("cache_control", None)
-    messages = prefix.messages
-    if not messages or messages[-1].get("role") == "assistant":
-        messages = [*messages, {"role": "user", "content": "."}]
-    limits = _messages_limits(fields) if sent.dialect == DIALECT_MESSAGES else _chat_limits(fields, profile)
-    return [prefix.with_(fields=fields | limit, messages=messages).body for limit in limits]
+    prefix = sent.first(blocks).answerable()
+    return [prefix.limit_reply(tokens, profile) for tokens in sent.shortest_limits(profile)]
 
 
-def has_hit(usage: Usage, prefix_tokens: int) -> bool:
-    return usage.read_tokens > max(prefix_tokens / 2, 4 * written_tokens(usage))
+def _attempts(attempt: Attempt, blocks: int) -> list[Attempt]:
+    target = attempt.target
+    sent = target.dialect.read(attempt.call.body, attempt.request.path)
+    headers = attempt.call.headers | {"accept": "application/json"}
+    headers.pop("idempotency-key", None)  # It would fetch the first reply again, and renew nothing.
+    prompts = pings_of(sent, blocks, target.profile)
+    calls = [target.provider.prepare(attempt.choice.route, prompt, headers) for prompt in prompts]
+    return [replace(attempt, call=call, is_streamed=False) for call in calls]
 
 
-def _messages_limits(fields: Json) -> list[Json]:
-    match fields:
-        case {
-            "thinking": {"type": "enabled"}
-        }:  # The limit must exceed the budget, which is in the cache key.
-            return []
-        case {"output_config": {"format": dict()}} | {"tool_choice": {"type": "any" | "tool"}}:
-            return [{"max_tokens": 1}]
-    return [{"max_tokens": 0}, {"max_tokens": 1}]
+class Pinger:
+    def __init__(self, runtime: Runtime, sender: Sender, outbox: Outbox) -> None:
+        self._runtime, self._sender, self._outbox, self._budget = runtime, sender, outbox, Budget(runtime)
 
-
-def _chat_limits(fields: Json, profile: ModelProfile) -> list[Json]:
-    thinks = fields.get("reasoning") or fields.get("reasoning_effort") or fields.get("thinking")
-    if thinks and profile.takes_markers and not profile.adaptive_thinking:
-        return []  # The host derives a thinking budget from the limit.
-    is_modern = "max_completion_tokens" in fields or (
-        profile.family == "openai" and "max_tokens" not in fields
-    )
-    name = "max_completion_tokens" if is_modern else "max_tokens"
-    return [{name: 1}, {name: _SHORTEST_REASONING_REPLY}]
+    async def ping(self, attempt: Attempt, prefix: WarmPrefix) -> bool:
+        """Whether the prefix was read."""
+        tenant, target, now = attempt.request.tenant, attempt.target, self._runtime.clock.now()
+        rates = self._runtime.prices.rates_or_typical(target.model, target.name, now)
+        pings, likely = _attempts(attempt, prefix.blocks), rates.cost(Usage(read_tokens=prefix.tokens))
+        if not pings or not await self._budget.reserve(tenant, likely):
+            PINGS.labels("over_budget" if pings else "impossible").inc()
+            return False
+        for ping in pings:
+            result = await self._sender.send_and_read(ping, _TIMEOUT_SECONDS)
+            if result.refusal in (None, Refusal.ACCOUNT, Refusal.UNAVAILABLE):
+                break
+        record = usage_record(attempt.request, target, usage := result.outcome.usage)
+        record.request_id, record.started_at, record.purpose = os.urandom(12).hex(), now, PURPOSE_PING
+        record.session, record.status = "" if prefix.shared else attempt.session, result.status
+        self._outbox.add(record)
+        is_hit = usage.read_tokens > max(prefix.tokens / 2, 4 * written_tokens(usage))
+        PINGS.labels("hit" if is_hit else "miss").inc()
+        log.info("Keep-warm ping to %s, status %d: %s", record.upstream, record.status, headline(record))
+        await self._budget.settle(tenant, likely, usage.cost_usd or rates.cost(usage))
+        return is_hit

@@ -1,1 +1,1 @@
-"""Text that the gateway adds to a request."""
+"""What the other services add to a request: BP2 and BP3, and the layout."""

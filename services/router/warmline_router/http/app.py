@@ -4,33 +4,28 @@ import asyncio
 import base64
 import logging
 import re
-from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from urllib.parse import parse_qsl, quote
 
-from warmline import asgi, dialects
+from warmline import asgi
 from warmline.asgi import Message, Probes, Receive, Send
 from warmline.auth import Caller
+from warmline.dialects import Dialect, dialect_at, dialect_with
 from warmline.errors import NotFound, RateLimited, Unauthenticated, WarmlineError
-from warmline.upstreams.hosts import ENDPOINTS
-from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, Dialect
 from warmline.v1.stats_pb2 import GetPageRequest
 from warmline_router.http import browsers
-from warmline_router.http.bodies import read_body
+from warmline_router.http.bodies import chunks_of, is_large_upload, read_body
+from warmline_router.http.options import options_from
 from warmline_router.http.recorder import Recorder
 from warmline_router.http.side_calls import SideCalls
-from warmline_router.messages import Parts, Request, Response, options_from
+from warmline_router.request import Parts, Request, Response
 from warmline_router.service import Router
 
 log = logging.getLogger(__name__)
 
-_DIALECTS = {path: dialect for dialect, path in ENDPOINTS.items()} | {
-    "/messages/count_tokens": DIALECT_MESSAGES
-}
 _PAGES = ("", "/cache-stats", "/cache-stats.json", "/metrics")
-_VERSION = re.compile(
-    r"(/api(?=/v1/))?(/v1(?=/|$))*"
-)  # Clients add /v1 to a base that may already end in it.
+# Clients add /v1 to a base that may already end in it.
+_BASE = re.compile(r"(/to/(?P<upstream>[^/]+))?(/api(?=/v1/))?(/v1(?=/|$))*")
 _CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
 
 
@@ -42,13 +37,15 @@ class HttpApp:
         self._recorder = Recorder(router.runtime, self._settings.record) if self._settings.record else None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        path = _VERSION.sub("", scope["path"], count=1).rstrip("/")
+        base = _BASE.match(scope["path"])
+        assert base is not None
+        path = scope["path"][base.end() :].rstrip("/")
         if path in ("/healthz", "/readyz"):
             return await self._probes(scope, receive, send)
         headers = asgi.decoded(scope["headers"])
-        dialect = _DIALECTS.get(path) or (
-            DIALECT_MESSAGES if "anthropic-version" in headers else DIALECT_CHAT
-        )
+        if base["upstream"]:
+            headers["x-warmline-upstream"] = base["upstream"]
+        dialect = dialect_at(path) or dialect_with(headers)
         client = _Client(receive, send, self._probes)
         try:
             client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
@@ -70,25 +67,36 @@ class HttpApp:
         self,
         scope: Message,
         path: str,
-        dialect: Dialect.ValueType,
+        dialect: Dialect,
         headers: dict[str, str],
         caller: Caller,
         client: "_Client",
     ) -> None:
-        method = scope["method"]
-        body = await read_body(client.receive, headers, self._settings.router.upstream_timeout_seconds)
-        query = scope["query_string"].decode("latin-1")
-        request = Request(caller, dialect, headers, body, options_from(headers), query)
-        if method == "POST" and path == "/messages/count_tokens":
+        method, settings = scope["method"], self._settings
+        is_ours = dialect_at(path) is not None
+        upload = chunks_of(client.receive) if not is_ours and is_large_upload(headers) else None
+        body = (
+            b""
+            if upload
+            else await read_body(client.receive, headers, settings.router.upstream_timeout_seconds)
+        )
+        now, address = (
+            self._router.runtime.clock.now(),
+            (quote(path, safe="/:@"), scope["query_string"].decode("latin-1")),
+        )
+        request = Request(
+            caller, dialect, headers, body, options_from(headers), now, settings.observe, *address
+        )
+        if method == "POST" and path == dialect.counting_endpoint:
             await client.relay(self._side_calls.count_tokens(request))
-        elif method == "POST" and path in _DIALECTS:
+        elif method == "POST" and is_ours:
             if self._recorder:
                 self._recorder.add(f"/v1{path}", headers, body)
-            await client.relay(self._router.pipeline.answer(request))
+            await client.relay(self._router.answer(request))
         elif method == "GET" and path == "/models":
             await client.relay(self._side_calls.models(request))
-        elif _may_be_the_providers(path, scope):
-            await client.relay(self._side_calls.forward(request, method, quote(path, safe="/:@")))
+        elif not is_ours and _may_be_the_providers(path, scope):
+            await client.relay(await self._side_calls.forward(request, method, upload))
         else:
             raise NotFound(f"no such endpoint: {method} {scope['path'][:200]}")
 
@@ -103,7 +111,7 @@ class HttpApp:
             return await self._probes({"path": path}, client.receive, client.send_message)
         await self._router.pipeline.outbox.flush()
         wanted = GetPageRequest(json=path.endswith(".json"), query=query)
-        page = await self._router.peers.stats.wait_for("get_page", wanted, caller)
+        page = await self._router.services.stats.get_page(wanted, caller.through_service())
         return await client.send(Response(200, dict(page.headers), page.body))
 
     async def _viewer(self, headers: dict[str, str], *, must_log_in: bool) -> Caller:
@@ -135,20 +143,16 @@ class _Client:
         else:
             await asgi.respond(self.send_message, response.status, headers, response.body)
 
-    async def relay(self, answering: Awaitable[Response | Parts]) -> None:
+    async def relay(self, parts: Parts) -> None:
         """Sends each part as it comes. If the client leaves, whatever the answer waits for is cancelled."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None) as patience:
-                departure, parts = asyncio.ensure_future(self._expire_on_departure(patience)), None
-                try:
-                    if isinstance(answer := await answering, Response):
-                        await self.send(answer)
-                    else:
-                        await self._send_all(parts := answer)
-                finally:
-                    departure.cancel()  # First: a response that has been sent looks like a departure.
-                    if parts:
-                        await parts.aclose()
+        async with aclosing(parts):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as patience:
+                    departure = asyncio.ensure_future(self._expire_on_departure(patience))
+                    try:
+                        await self._send_all(parts)
+                    finally:
+                        departure.cancel()  # At once: a response that has been sent looks like a departure.
 
     async def _send_all(self, parts: Parts) -> None:
         send = self.send_message
@@ -168,14 +172,14 @@ class _Client:
 
 def _may_be_the_providers(path: str, scope: Message) -> bool:
     looks_like_an_api = "/v1/" in scope["path"] or scope["method"] == "POST" or path.startswith("/models/")
-    return looks_like_an_api and path not in _DIALECTS and path not in _PAGES and ".." not in path
+    return looks_like_an_api and path not in _PAGES and ".." not in path
 
 
-def _error_response(error: Exception, dialect: Dialect.ValueType, *, is_page: bool) -> Response:
+def _error_response(error: Exception, dialect: Dialect, *, is_page: bool) -> Response:
     if not isinstance(error, WarmlineError):
         log.error("A request failed", exc_info=error)
         error = WarmlineError("an internal error was logged")
     headers = {"content-type": "application/json"} | (_CHALLENGE if is_page and error.status == 401 else {})
     if isinstance(error, RateLimited):
         headers["retry-after"] = str(error.retry_after)
-    return Response(error.status, headers, dialects.error_body(dialect, error.status, str(error)))
+    return Response(error.status, headers, dialect.error_body(error.status, str(error)))

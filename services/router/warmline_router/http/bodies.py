@@ -4,7 +4,7 @@ import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 
 import zstandard
 
@@ -15,19 +15,32 @@ from warmline.settings import MAX_BODY_BYTES
 _TOO_LARGE = "the request is larger than 32 MB"
 
 
+def is_large_upload(headers: Mapping[str, str]) -> bool:
+    """A file may be far over the limit of a request, and is passed on as it comes."""
+    if "transfer-encoding" in headers:
+        return "json" not in headers.get("content-type", "json")
+    return int(headers.get("content-length", 0)) > MAX_BODY_BYTES
+
+
+async def chunks_of(receive: Receive) -> AsyncIterator[bytes]:
+    more = True
+    while more:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise InvalidRequest("the request's body was cut short")
+        more = message.get("more_body", False)
+        yield message.get("body", b"")
+
+
 async def read_body(receive: Receive, headers: Mapping[str, str], timeout: float) -> bytes:
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLarge(_TOO_LARGE)
-    parts, size, more = [], 0, True
+    parts, size = [], 0
     try:
         async with asyncio.timeout(timeout):
-            while more:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise InvalidRequest("the request's body was cut short")
-                parts.append(message.get("body", b""))
-                size, more = size + len(parts[-1]), message.get("more_body", False)
-                if size > MAX_BODY_BYTES:
+            async for part in chunks_of(receive):
+                parts.append(part)
+                if (size := size + len(part)) > MAX_BODY_BYTES:
                     raise TooLarge(_TOO_LARGE)
     except TimeoutError:
         raise InvalidRequest("the request's body did not arrive in time") from None

@@ -27,7 +27,7 @@ _KEY_FIELD = re.compile(rb'("(?:api_key|authorization_token)"\s*:\s*")([^"\\]+)(
 _HARMLESS_HEADERS = frozenset(
     {"accept", "content-type", "user-agent", "anthropic-version", "anthropic-beta", "openai-beta"}
     | {"x-warmline-bypass", "x-warmline-compaction", "x-warmline-answers"}
-    | {"x-warmline-warm", "x-warmline-priority"}
+    | {"x-warmline-warm", "x-warmline-priority", "x-warmline-upstream"}
 )
 
 

@@ -1,119 +1,127 @@
 """Provider endpoints that generate no cached turn: counting tokens, listing models, and the rest."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from warmline import dialects, jsonio
-from warmline.errors import InvalidRequest, NotFound, Unavailable
-from warmline.jsonio import Json
+from warmline import jsonio
+from warmline.dialects import DIALECTS, translation
+from warmline.dialects.shapes import as_objects, as_text, parse
+from warmline.errors import NotFound, Unavailable
+from warmline.providers import Call, Refusal
+from warmline.providers.base import salted
 from warmline.runtime import Runtime
 from warmline.upstreams.client import Reply
-from warmline.upstreams.hosts import Host
-from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES
-from warmline_router import outgoing
-from warmline_router.messages import Parts, Request, Response
+from warmline.upstreams.resolving import Target
+from warmline_router.attempt import make_attempt
 from warmline_router.pipeline import Pipeline
-from warmline_router.routing.healing import REFUSALS
+from warmline_router.request import Parts, Request, Response
 from warmline_router.routing.ranking import home
-from warmline_router.sending import headers
+from warmline_router.sending.headers import credentials_for, for_client
 
-_PINS = ("metadata", "session_id", "provider", "cache_salt")  # Counting refuses them.
 # Other endpoints, such as files and batches, would show one tenant what another stored with the same key.
-_SAFE_TO_SHARE = ("/embeddings", "/completions", "/responses/compact", "/responses/input_tokens")
+_SAFE_TO_SHARE = ("/embeddings", "/completions", "/responses/compact")
+_GENERATING = ("/completions", "/responses/compact", *(dialect.endpoint for dialect in DIALECTS))
 _LISTING_SECONDS = 20
+_JSON = {"content-type": "application/json"}
 
 
 class SideCalls:
     def __init__(self, pipeline: Pipeline, runtime: Runtime) -> None:
-        self._pipeline, self._hosts, self._provider = pipeline, pipeline.hosts, runtime.provider
-        self._is_shared = runtime.settings.needs_keys
-        self._timeout = runtime.settings.router.upstream_timeout_seconds
+        self._pipeline, self._upstreams, self._runtime = pipeline, pipeline.upstreams, runtime
 
-    async def count_tokens(self, request: Request) -> Response:
-        """Counts what would really be sent, and changes nothing."""
-        turn = await self._pipeline.begin(request, dry_run=True)
-        while True:
-            await self._pipeline.lay_out(turn, dry_run=True)
-            body = _without_our_pins(turn.sent, turn.document) if turn.sent_layout else turn.sent
-            reply = await self._provider.send(
-                outgoing.upstream_url(turn, "/count_tokens"), turn.sent_headers, body, timeout=self._timeout
+    async def count_tokens(self, request: Request) -> Parts:
+        """Counts what would really be sent, and changes nothing. Counting refuses pins."""
+        pipeline = self._pipeline
+        choice = await pipeline.routing.first_choice(request)
+        context = await pipeline.summaries.gather(request, choice, dry_run=True)
+        address = choice.target.upstream.url(request.dialect.counting_endpoint, request.query)
+        for limits in (choice.limits, replace(choice.limits, unedited=True)):
+            layout = await pipeline.layouts.lay_out(
+                request, context, choice := replace(choice, limits=limits), dry_run=True
             )
-            content = await reply.read()
-            if reply.status not in REFUSALS or turn.step.own or not turn.is_edited:
-                return Response(reply.status, headers.for_client(reply.headers), content)
-            turn.step = replace(turn.step, own=True)
+            attempt = make_attempt(request, context, choice, layout, tenant_pin="")
+            counting = replace(attempt, call=Call(address, attempt.call.headers, attempt.call.body))
+            result = await pipeline.sender.send_and_read(counting)
+            if not attempt.is_edited or result.refusal in (None, Refusal.ACCOUNT, Refusal.UNAVAILABLE):
+                break
+        if result.failure or result.reply is None:
+            raise result.failure or Unavailable("the upstream did not answer")
+        yield Response(result.status, for_client(result.reply.headers), await result.reply.read())
 
-    async def models(self, request: Request) -> Response:
+    async def models(self, request: Request) -> Parts:
         """One upstream's list as it is; several upstreams' lists as one."""
-        key = request.caller.provider_key
-        hosts = self._hosts.reachable(key)
+        caller, named = request.caller, request.options.upstream
         # A caller's own key goes no further than a request that names no model would take it.
-        trusted = self._hosts.pool("", request.dialect, key)[0].host
-        hosts = [
-            host for host in hosts if host is trusted or not key or headers.uses_configured_key(request, host)
+        first = self._upstreams.pool("", request.dialect, caller, named)[0]
+        targets = [
+            first if each is first.upstream else each.target("", request.dialect)
+            for each in self._upstreams.reachable(caller.provider_key, named)
+            if each is first.upstream
+            or (caller.may_use_configured_keys and (each.key or not caller.provider_key))
         ]
-        replies = await asyncio.gather(*(self._list(request, host) for host in hosts))
+        replies = await asyncio.gather(*(self._list(request, target) for target in targets))
         listings = [reply for reply in replies if reply.status == 200]
         if len(listings) < 2:
-            return (listings or replies)[0]
-        models = {str(model.get("id")): model for reply in listings for model in _models_in(reply)}
-        merged = {"object": "list", "data": list(models.values()), "has_more": False}
-        return Response(200, {"content-type": "application/json"}, jsonio.dumps(merged))
-
-    async def forward(self, request: Request, method: str, path: str) -> Parts:
-        """Any other endpoint, unread."""
-        model = path.removeprefix("/models/") if path.startswith("/models/") else _model_in(request.body)
-        pool = self._hosts.pool(model[:512], request.dialect, request.caller.provider_key)
-        host = home(pool, request.caller.tenant).host
-        is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
-        if not is_open and (self._is_shared or headers.uses_configured_key(request, host)):
-            raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
-        return self._relayed(request, host, method, path)
-
-    async def _relayed(self, request: Request, host: Host, method: str, path: str) -> Parts:
-        reply = await self._send(request, host, method, path)
-        async with reply as chunks:
-            yield Response(reply.status, headers.for_client(reply.headers), None)
-            async for chunk in chunks:
-                yield chunk
-
-    async def _list(self, request: Request, host: Host) -> Response:
-        try:
-            async with asyncio.timeout(_LISTING_SECONDS):
-                reply = await self._send(request, host, "GET", "/models")
-                body = await reply.read()
-        except (Unavailable, TimeoutError) as error:
-            message = str(error) or "the upstream did not answer in time"
-            return Response(
-                503, {"content-type": "application/json"}, dialects.error_body(request.dialect, 503, message)
-            )
-        if request.dialect == DIALECT_CHAT and host.mode == "anthropic-bp":
-            body = dialects.models_to_chat(body)
-        return Response(reply.status, headers.for_client(reply.headers), body)
-
-    async def _send(self, request: Request, host: Host, method: str, path: str) -> Reply:
-        dialect = DIALECT_MESSAGES if host.mode == "anthropic-bp" else request.dialect
-        sending = headers.for_upstream(request, headers.passed_on(request.headers), host, dialect)
-        return await self._provider.send(
-            host.url(path, request.query), sending, request.body, method, self._timeout
+            yield (listings or replies)[0]
+            return
+        listed = (model for reply in listings for model in as_objects(parse(reply.body or b"").get("data")))
+        models = {str(model.get("id")): model for model in listed}
+        yield Response(
+            200, dict(_JSON), jsonio.dumps({"object": "list", "data": [*models.values()], "has_more": False})
         )
 
+    async def forward(
+        self, request: Request, method: str, upload: AsyncIterable[bytes] | None = None
+    ) -> Parts:
+        """Any other endpoint, unread but for its model. An `upload` has been sent when this returns."""
+        path, fields = request.path, parse(request.body)
+        model = path.removeprefix("/models/") if path.startswith("/models/") else as_text(fields.get("model"))
+        pool = self._upstreams.pool(model[:512], request.dialect, request.caller, request.options.upstream)
+        target = home([each for each in pool if each.key != "none"], request.tenant)
+        is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
+        if not is_open and (self._runtime.settings.needs_keys or target.key == "configured"):
+            raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
+        if fields and path in _GENERATING and target.route.cache_salt:
+            request = replace(
+                request, body=jsonio.dumps(salted(fields, self._pipeline.tenant_pin(request.tenant)))
+            )
+        if upload:
+            return _relayed(await self._send(request, target, method, upload))
+        return self._forwarded(request, target, method)
 
-def _without_our_pins(body: bytes, client: Json) -> bytes:
-    laid_out = {name: value for name, value in jsonio.loads(body).items() if name not in _PINS}
-    return jsonio.dumps(laid_out | {name: client[name] for name in _PINS if name in client})
+    async def _forwarded(self, request: Request, target: Target, method: str) -> Parts:
+        async for part in _relayed(await self._send(request, target, method)):
+            yield part
+
+    async def _list(self, request: Request, target: Target) -> Response:
+        try:
+            async with asyncio.timeout(_LISTING_SECONDS):
+                reply = await self._send(request, target, "GET")
+                body = translation(request.dialect, target.dialect).models(await reply.read())
+        except (Unavailable, TimeoutError) as error:
+            message = str(error) or "the upstream did not answer in time"
+            return Response(503, dict(_JSON), request.dialect.error_body(503, message))
+        return Response(reply.status, for_client(reply.headers), body)
+
+    async def _send(
+        self, request: Request, target: Target, method: str, upload: AsyncIterable[bytes] | None = None
+    ) -> Reply:
+        sizes = ("content-length", "content-encoding") if upload else ()
+        headers = {**target.dialect.headers, **request.passed_headers}
+        headers |= {name: request.headers[name] for name in sizes if name in request.headers}
+        is_translated = target.dialect is not request.dialect
+        credentials = credentials_for(request.caller, request.headers, target, is_translated=is_translated)
+        call = Call(target.upstream.url(request.path, request.query), headers, request.body)
+        call, timeout = (
+            await target.provider.sign(call, credentials),
+            self._runtime.settings.router.upstream_timeout_seconds,
+        )
+        return await self._runtime.client.send(call.url, call.headers, upload or call.body, method, timeout)
 
 
-def _model_in(body: bytes) -> str:
-    with suppress(InvalidRequest):
-        return str(jsonio.loads(body).get("model", ""))
-    return ""
-
-
-def _models_in(listing: Response) -> list[Json]:
-    with suppress(InvalidRequest):
-        if isinstance(models := jsonio.loads(listing.body or b"").get("data"), list):
-            return [model for model in models if isinstance(model, dict)]
-    return []
+async def _relayed(reply: Reply) -> Parts:
+    async with reply as chunks:
+        yield Response(reply.status, for_client(reply.headers), None)
+        async for chunk in chunks:
+            yield chunk

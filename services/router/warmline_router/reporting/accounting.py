@@ -1,61 +1,68 @@
-"""A finished turn, as the assembler, stats and the log are told of it."""
+"""A finished request, as stats, the log and the metrics are told of it."""
 
 import logging
+from collections.abc import Sequence
 
 from warmline.models.prices import prompt_tokens, written_tokens
-from warmline.v1.assembler_pb2 import AssembleResponse, ObserveRequest, ObserveResponse
-from warmline.v1.common_pb2 import EDIT_APPLIED_SUMMARY, VERDICT_HIT, Usage
-from warmline.v1.stats_pb2 import LAYER_KV, LAYER_UNSPECIFIED, UsageRecord
+from warmline.upstreams.resolving import Target
+from warmline.v1.assembler_pb2 import ObserveResponse
+from warmline.v1.common_pb2 import VERDICT_HIT, Usage
+from warmline.v1.stats_pb2 import LAYER_KV, Layer, UsageRecord
 from warmline.v1.summarizer_pb2 import ModelCall
 from warmline.verdicts import VERDICTS
-from warmline_router.turn import Turn
+from warmline_router.attempt import Attempt, Result
+from warmline_router.reporting.metrics import HEALED, REQUESTS
+from warmline_router.request import Request
 
 log = logging.getLogger("warmline.requests")
 
 _SHOWN_CHARACTERS = 80
 
 
-def observation(turn: Turn, layout: AssembleResponse) -> ObserveRequest:
-    outcome = turn.outcome
-    request = ObserveRequest(receipt=layout.receipt, calls_tool=outcome.stop_reason == "tool_call")
-    if turn.untouched:  # The assembler goes on as if its layout had been sent.
-        if would_be := _would_be(turn):
-            request.usage.CopyFrom(would_be)
-    elif turn.sent_layout and turn.status == 200:
-        request.thinking_signature, request.served_by = outcome.thinking_signature, outcome.served_by
-        if outcome.complete or prompt_tokens(outcome.usage):
-            request.usage.CopyFrom(outcome.usage)
-    return request
-
-
-def usage_record(turn: Turn, observed: ObserveResponse) -> UsageRecord:
-    record = UsageRecord(
-        request_id=turn.id,
-        tenant=turn.tenant,
-        generation=turn.request.caller.generation,
-        started_at=turn.started_at,
-        upstream=turn.target.host.name,
-        model=turn.model,
-        session=turn.session,
-        status=turn.status,
-        partial=turn.status < 300 and not turn.outcome.complete,
-        usage=turn.outcome.usage,
-        first_token_seconds=turn.first_byte_seconds,
-        would_be=_would_be(turn),
-        layer=LAYER_KV if turn.target.self_hosted else LAYER_UNSPECIFIED,
-        missed_layers=turn.missed_layers,
-        via_relay=turn.target.is_relay,
-        cached_without_us=is_cached_without_us(turn),
-        client_marked_share=turn.gist.client_marked_share,
+def usage_record(request: Request, target: Target, usage: Usage) -> UsageRecord:
+    return UsageRecord(
+        request_id=request.id,
+        tenant=request.tenant,
+        generation=request.caller.generation,
+        started_at=request.started_at,
+        upstream=target.name,
+        model=target.model,
+        session=request.options.session,
+        status=200,
+        usage=usage,
+        via_relay=target.is_relay,
     )
-    if layout := turn.sent_layout:
-        details = filter(None, (observed.detail, turn.context.withheld))
-        record.verdict, record.detail = observed.verdict, "; ".join(details)
-        record.missed_tokens = observed.missed_tokens
+
+
+def report(
+    attempt: Attempt, result: Result, observed: ObserveResponse, missed_layers: Sequence[Layer.ValueType]
+) -> UsageRecord:
+    """Logs and counts the request, and returns its record."""
+    outcome, share = result.outcome, attempt.client_marked_share
+    record = usage_record(attempt.request, attempt.target, outcome.usage)
+    record.session, record.status = attempt.session, result.status
+    record.partial = result.status < 300 and not outcome.complete
+    record.first_token_seconds = result.first_byte_seconds
+    record.cached_without_us = not attempt.target.is_claude or share is not None  # Only Claude needs markers.
+    record.missed_layers.extend(missed_layers)
+    record.edits.extend(attempt.edits)
+    if share is not None:
+        record.client_marked_share = share
+    if attempt.target.self_hosted:
+        record.layer = LAYER_KV
+    if estimate := would_be(attempt, outcome.usage):
+        record.would_be.CopyFrom(estimate)
+    if layout := attempt.sent_layout:
+        record.verdict, record.missed_tokens = observed.verdict, observed.missed_tokens
+        record.detail = "; ".join(filter(None, (observed.detail, attempt.context.answer.withheld)))
         record.blocks.extend(layout.blocks)
-        record.edits.extend(layout.edits)
-        if EDIT_APPLIED_SUMMARY in layout.edits and turn.status == 200:
-            record.tokens_saved_by_summary = turn.context.tokens_saved
+    if attempt.has_summary and result.status == 200:
+        record.tokens_saved_by_summary = attempt.context.answer.tokens_saved
+    REQUESTS.labels(result.status).inc()
+    if attempt.choice.refusal and result.status == 200:
+        HEALED.labels(attempt.choice.limits).inc()
+    if log.isEnabledFor(logging.INFO):
+        _log_line(attempt, record)
     return record
 
 
@@ -73,19 +80,17 @@ def own_call(call: ModelCall, tenant: str, started_at: float) -> UsageRecord:
     )
 
 
-def log_line(turn: Turn, record: UsageRecord) -> None:
-    if not log.isEnabledFor(logging.INFO):
-        return
+def _log_line(attempt: Attempt, record: UsageRecord) -> None:
     notes = []
-    if EDIT_APPLIED_SUMMARY in record.edits:
-        notes.append(
-            f"a summary stands in for {len(turn.context.context.summary.replaced_messages)} messages"
-        )
-    if turn.refusals and turn.status == 200:
-        notes.append(f"healed by {turn.step}")
-    if record.partial and turn.status:
+    if attempt.has_summary:
+        notes.append(f"a summary stands in for {len(attempt.context.summary.replaced_messages)} messages")
+    if attempt.choice.refusal and record.status == 200:
+        notes.append(f"healed by {attempt.choice.limits}")
+    if attempt.choice.tried:
+        notes.append(f"taken over from {', '.join(sorted(attempt.choice.tried))}")
+    if record.partial and record.status:
         notes.append("broken off")
-    notes.append(_reason(turn, record))  # Last, since it may end in a sentence of advice.
+    notes.append(_reason(attempt, record))  # Last, since it may end in a sentence of advice.
     where = f"{one_line(record.model)} on {record.upstream}"
     session = f", session {one_line(record.session)}" if record.session else ""
     log.info("%s %s [%s%s]", headline(record), "; ".join(notes), where, session)
@@ -100,23 +105,23 @@ def headline(record: UsageRecord) -> str:
     )
 
 
-def _reason(turn: Turn, record: UsageRecord) -> str:
+def _reason(attempt: Attempt, record: UsageRecord) -> str:
     if record.status != 200:
         return f"the upstream answered {record.status}" if record.status else "cancelled, or no answer came"
     if record.HasField("would_be"):
         return f"observed; Warmline would have read about {record.would_be.read_tokens}"
     if not record.verdict:
-        return "bypassed" if turn.untouched else "passed through"
+        return "bypassed" if attempt.request.is_untouched else "passed through"
     text = VERDICTS[record.verdict]
     reason = f"{text.label}: {record.detail}" if record.detail else text.label
     return f"{reason}. {text.remedy}" if text.remedy and record.verdict != VERDICT_HIT else reason
 
 
-def _would_be(turn: Turn) -> Usage | None:
+def would_be(attempt: Attempt, actual: Usage) -> Usage | None:
     """Under --observe: the layout's expected split, at the size that the provider really counted."""
-    if not turn.untouched or turn.layout is None:
+    if not attempt.request.is_untouched or attempt.layout is None:
         return None
-    expected, actual = turn.layout.expected, turn.outcome.usage
+    expected = attempt.layout.expected
     if not (total := prompt_tokens(actual)) or not (estimate := prompt_tokens(expected)):
         return None
     read, write_5m, write_1h = (
@@ -132,11 +137,6 @@ def _would_be(turn: Turn) -> Usage | None:
         cache_reported=True,
         ttl_reported=True,
     )
-
-
-def is_cached_without_us(turn: Turn) -> bool:
-    """Only Claude caches nothing unless it is marked."""
-    return not turn.target.is_claude or turn.gist.client_marked_share is not None
 
 
 def one_line(text: str) -> str:

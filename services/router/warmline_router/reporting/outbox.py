@@ -9,6 +9,7 @@ from pathlib import Path
 
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest
+from warmline.rpc.clients import StatsClient
 from warmline.runtime import Runtime
 from warmline.v1.stats_pb2 import RecordUsageRequest, UsageRecord
 from warmline_router.peers import Peer
@@ -27,7 +28,7 @@ _ROUTER = Caller("", is_service=True)
 
 
 class Outbox:
-    def __init__(self, runtime: Runtime, stats: Peer) -> None:
+    def __init__(self, runtime: Runtime, stats: Peer[StatsClient]) -> None:
         self._runtime, self._stats = runtime, stats
         self._pending: list[UsageRecord] = []
         self._spool = _Spool(
@@ -93,7 +94,9 @@ class Outbox:
 
     async def _send(self, batch: RecordUsageRequest) -> bool:
         try:
-            await self._stats.call("record_usage", batch, _ROUTER, size=10 * batch.ByteSize())
+            await self._stats.call(
+                self._stats.service.record_usage, batch, _ROUTER, size=10 * batch.ByteSize()
+            )
         except InvalidRequest as error:  # Sending it again would only hold up the rest.
             log.error("Stats refused %d usage records: %s", len(batch.records), error)
         except Exception as error:

@@ -16,9 +16,8 @@ from prometheus_client import Gauge
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmline.errors import Unavailable
-from warmline.upstreams.client import Provider
-from warmline.upstreams.hosts import Host, Hosts
-from warmline.v1.common_pb2 import DIALECT_CHAT
+from warmline.upstreams.client import UpstreamClient
+from warmline.upstreams.resolving import Upstream, Upstreams
 
 FIGURES = {
     "hit_ratio": "Share of prompt tokens that were reused",
@@ -78,11 +77,11 @@ def parse(text: str) -> Reading:
     return Reading("publishes no known metrics")
 
 
-async def read(provider: Provider, host: Host) -> Reading:
+async def read(client: UpstreamClient, upstream: Upstream) -> Reading:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
-            url, headers = server_url(host, "/metrics"), host.key_headers(host.key, DIALECT_CHAT)
-            reply = await provider.send(url, headers, method="GET")
+            headers = {"authorization": f"Bearer {upstream.key}"} if upstream.key else {}
+            reply = await client.send(server_url(upstream, "/metrics"), headers, method="GET")
             body = await reply.read()
     except (Unavailable, TimeoutError):
         return Reading("does not answer")
@@ -91,28 +90,30 @@ async def read(provider: Provider, host: Host) -> Reading:
     return await asyncio.to_thread(parse, body.decode(errors="replace"))
 
 
-def server_url(host: Host, path: str) -> str:
+def server_url(upstream: Upstream, path: str) -> str:
     """A server's own endpoints lie beside its `/v1`."""
-    base = urlsplit(host.url(""))
+    base = urlsplit(upstream.url(""))
     return base._replace(path=base.path.removesuffix("/v1") + path).geturl()
 
 
 class ServerMetrics:
     """Servers are read only when the gateway's own metrics are, so nobody pays who does not look."""
 
-    def __init__(self, provider: Provider, hosts: Hosts) -> None:
-        self.servers = {host for host in hosts.configured if host.settings.self_hosted}
-        self._provider, self._fresh_until = provider, 0.0
+    def __init__(self, client: UpstreamClient, upstreams: Upstreams) -> None:
+        self.servers = {
+            each for each in upstreams.configured if each.settings.self_hosted or each.facts.self_hosted
+        }
+        self._client, self._fresh_until = client, 0.0
 
     async def refresh(self) -> None:
         if self.servers and time.monotonic() >= self._fresh_until:
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
             await asyncio.gather(*map(self._publish, self.servers))
 
-    async def _publish(self, host: Host) -> None:
-        figures = (await read(self._provider, host)).figures
+    async def _publish(self, upstream: Upstream) -> None:
+        figures = (await read(self._client, upstream)).figures
         for name, gauge in _GAUGES.items():
             if name in figures:
-                gauge.labels(host.name).set(figures[name])
+                gauge.labels(upstream.name).set(figures[name])
             else:
-                gauge.remove(host.name)
+                gauge.remove(upstream.name)

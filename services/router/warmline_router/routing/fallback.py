@@ -1,44 +1,38 @@
 """A cheaper model for a request that its own model has no room for, where one is configured."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from urllib.parse import quote
 
-from warmline import jsonio
 from warmline.errors import WarmlineError
-from warmline_router.admission import OVERLOADED
-from warmline_router.messages import Parts, Request, Response
 from warmline_router.reporting.metrics import FALLBACKS
-from warmline_router.turn import Turn
+from warmline_router.request import Parts, Request, Response
 
-Answer = Callable[[Request], Awaitable[Parts]]
+Answer = Callable[[Request], Parts]
 
 
-def around(turn: Turn, parts: Parts, models: Mapping[str, str], answer: Answer) -> Parts:
+def with_fallback(request: Request, models: Mapping[str, str], answer: Answer) -> Parts:
     """The second try is a request of its own, so its answer is never stored as the first model's."""
-    if not models or turn.untouched or turn.request.is_fallback or turn.request.options.warm:
-        return parts
-    asked = turn.document.get("model", "")
+    if not models or request.is_untouched or request.options.warm:
+        return answer(request)
+    asked = request.prompt.model
     model = next((to for name, to in models.items() if fnmatchcase(asked.lower(), name.lower())), asked)
-    return parts if model == asked else _or_else(turn, parts, model, answer)
+    return answer(request) if model == asked else _or_else(request, model, answer)
 
 
-async def _or_else(turn: Turn, parts: Parts, model: str, answer: Answer) -> Parts:
-    async with aclosing(parts):
+async def _or_else(request: Request, model: str, answer: Answer) -> Parts:
+    async with aclosing(answer(request)) as parts:
         first = await anext(parts)
-        if turn.status not in OVERLOADED:
+        if not (isinstance(first, Response) and first.is_overloaded):
             yield first
             async for part in parts:
                 yield part
             return
-    document = turn.document | {"model": model}
-    request = replace(turn.request, body=jsonio.dumps(document), document=document, is_fallback=True)
-    async with AsyncExitStack() as cleanup:
+    async with aclosing(answer(replace(request, body=request.prompt.for_model(model).body))) as parts:
         second = None
         with suppress(WarmlineError):
-            parts = await cleanup.enter_async_context(aclosing(await answer(request)))
             second = await anext(parts)
         if not isinstance(second, Response) or second.status >= 300:
             yield first  # The error that the client can act on is the one about its own model.

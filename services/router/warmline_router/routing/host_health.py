@@ -1,29 +1,36 @@
-"""What each upstream has shown that it cannot do, by tenant and model. Every finding expires."""
+"""What each upstream has shown that it cannot do, by tenant and model. Every finding expires.
+
+One refusal teaches a limit only if it names our edit. Any other may be chance, such as a content filter, and
+counts once it has been repeated.
+"""
 
 import logging
-from datetime import timedelta
 
 import msgspec
 import sqlalchemy as sa
 from cachetools import LRUCache, TTLCache
 
+from warmline.dialects import Outcome
 from warmline.models.prices import prompt_tokens
-from warmline.models.profiles import profile_for
+from warmline.providers import Refusal
 from warmline.runtime import Runtime
 from warmline.storage.records import Records, TenantRecords, records_table
+from warmline.upstreams.resolving import Target
 from warmline.v1 import common_pb2 as common
 from warmline.v1.assembler_pb2 import AssembleResponse
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Ttl, Usage, Verdict
-from warmline_router.routing.healing import Step
-from warmline_router.turn import Turn
+from warmline_router.attempt import Attempt, Limits
+from warmline_router.request import Request
 
 log = logging.getLogger(__name__)
 host_health = records_table("host_health")
 
-_WEEK, _HOUR = timedelta(weeks=1), timedelta(hours=1)
-_TOO_FAR_AHEAD = 2 * _WEEK.total_seconds()  # Such a finding was dated by a wrong clock.
+_SPANS = {"an hour": 3600, "a day": 86_400, "a week": 7 * 86_400}
+_TOO_FAR_AHEAD = 2 * max(_SPANS.values())  # Such a finding was dated by a wrong clock.
 _STRIKES = 3
 _NEVER_READ = (common.VERDICT_ROUTING_DRIFT, common.VERDICT_MARKERS_IGNORED)
+_REFUSES = {TTL_5M: "refuses 1h markers", TTL_NONE: "refuses markers"}  # By the limit that was then taken.
+_REFUSES_EDITS, _REFUSES_SALT = "refuses edited requests", "refuses cache_salt"
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -33,23 +40,25 @@ class Finding(msgspec.Struct, frozen=True):
     until: float
     max_ttl: int
     leave_alone: bool = False
+    unsalted: bool = False
 
 
 class HostHealth:
     def __init__(self, runtime: Runtime) -> None:
         self.findings = Records(runtime, host_health, Finding, limit=2000)
         self._clock, self._database = runtime.clock, runtime.database
-        self._fresh: TTLCache[str, TenantRecords[Finding]] = TTLCache(
-            1024, 1.0
-        )  # Spares replicas a query a request.
+        # Spares replicas a query a request.
+        self._fresh: TTLCache[str, TenantRecords[Finding]] = TTLCache(1024, 1.0)
         self._strikes: LRUCache[tuple[str, ...], int] = LRUCache(10_000)
         self._warned: LRUCache[tuple[str, ...], bool] = LRUCache(10_000)
 
-    async def first_step(self, turn: Turn) -> Step:
-        finding = (await self._records(turn.tenant)).get(_key(turn))
+    async def limits(self, request: Request, target: Target) -> Limits:
+        finding = (await self._records(request.tenant)).get(_key(target))
         if finding is None or finding.until > self._clock.now() + _TOO_FAR_AHEAD:
-            return Step(turn.route.max_ttl)
-        return Step(min(turn.route.max_ttl, Ttl.ValueType(finding.max_ttl)), own=finding.leave_alone)
+            return Limits(target.route.max_ttl)
+        longest = min(target.route.max_ttl, Ttl.ValueType(finding.max_ttl))
+        is_guess = target.upstream.settings.cache_salt is None
+        return Limits(longest, unedited=finding.leave_alone, unsalted=finding.unsalted and is_guess)
 
     async def everything(self) -> list[tuple[str, Finding]]:
         """Every tenant's findings."""
@@ -58,59 +67,90 @@ class HostHealth:
         stores = [await self.findings.of(tenant) for tenant in tenants]
         return [(records.tenant, finding) for records in stores for _, finding in records.items()]
 
-    async def learn(self, turn: Turn, verdict: Verdict.ValueType) -> None:
-        """From a turn that the upstream accepted."""
-        usage, layout = turn.outcome.usage, turn.sent_layout
-        if turn.refusals:
-            await self._learn_from_refusals(turn)
+    async def learn(self, attempt: Attempt, outcome: Outcome, verdict: Verdict.ValueType) -> None:
+        """From an attempt that the upstream accepted."""
+        usage, layout, target = outcome.usage, attempt.sent_layout, attempt.target
+        if attempt.choice.refusal:
+            await self._learn_from_refusal(attempt)
         elif self._strikes:
-            self._strike(turn, "edits", False)
-        if layout is None or not turn.outcome.complete:
+            taken = [reason for limit, reason in _REFUSES.items() if layout and layout.added_ttl > limit]
+            for reason in (*taken, _REFUSES_EDITS, _REFUSES_SALT):
+                self._strike(attempt, reason, False)
+        if layout is None or not outcome.complete:
             return
         if layout.added_ttl == TTL_1H and _was_shortened(layout, usage):
-            await self._remember(turn, "keeps 1h entries for only 5m", TTL_5M, _WEEK)
+            await self._remember(attempt, "keeps 1h entries for only 5m", "a week", max_ttl=TTL_5M)
         is_telling = verdict in _NEVER_READ or usage.read_tokens
-        if layout.added_ttl > TTL_NONE and is_telling and self._strike(turn, "reads", verdict in _NEVER_READ):
-            await self._remember(turn, "does not read what it is asked to cache", TTL_NONE, _HOUR)
-        if turn.route.mode == common.MODE_OAI_PASSTHROUGH and turn.target.is_claude:
-            is_cacheable = prompt_tokens(usage) >= profile_for(turn.model).min_tokens
-            if is_cacheable and self._strike(turn, "mode", not usage.read_tokens):
-                advice = "Claude needs markers: try --mode anthropic-bp, or --mode or-blocks"
-                self._warn_once(turn, f"has read nothing for three turns in oai-passthrough. {advice}")
+        if (
+            layout.added_ttl > TTL_NONE
+            and is_telling
+            and self._strike(attempt, "reads", verdict in _NEVER_READ)
+        ):
+            await self._remember(
+                attempt, "does not read what it is asked to cache", "an hour", max_ttl=TTL_NONE
+            )
+        is_unmarked = target.is_claude and target.provider.facts.markers == "none"
+        is_cacheable = is_unmarked and prompt_tokens(usage) >= target.profile.min_tokens
+        if is_cacheable and self._strike(attempt, "mode", not usage.read_tokens):
+            advice = "Claude needs markers: try --mode anthropic-bp, or --mode or-blocks"
+            self._warn_once(attempt, f"has read nothing for three turns in oai-passthrough. {advice}")
 
-    async def _learn_from_refusals(self, turn: Turn) -> None:
-        step = turn.step
-        if step.own:
-            if not step.unbind and self._strike(turn, "edits", True):
-                await self._remember(turn, "refuses edited requests", TTL_NONE, _HOUR, leave_alone=True)
-        elif step.max_ttl < (await self.first_step(turn)).max_ttl:
-            reason = "refuses 1h markers" if step.max_ttl == TTL_5M else "refuses markers"
-            await self._remember(turn, reason, step.max_ttl, _WEEK)
+    async def _learn_from_refusal(self, attempt: Attempt) -> None:
+        limits, refusal = attempt.choice.limits, attempt.choice.refusal
+        usual = await self.limits(attempt.request, attempt.target)
+        if limits.unsalted and not usual.unsalted:
+            if refusal == Refusal.SALT or self._strike(attempt, _REFUSES_SALT, True):
+                await self._remember(attempt, _REFUSES_SALT, "a day", max_ttl=usual.max_ttl, unsalted=True)
+        elif limits.unedited:
+            is_about_edits = not limits.unbind and refusal not in (Refusal.TOO_LONG, Refusal.TOO_LARGE)
+            if is_about_edits and self._strike(attempt, _REFUSES_EDITS, True):
+                await self._remember(attempt, _REFUSES_EDITS, "an hour", max_ttl=TTL_NONE, leave_alone=True)
+        elif limits.max_ttl < usual.max_ttl:
+            reason, is_named = _REFUSES[limits.max_ttl], refusal == Refusal.MARKERS
+            if is_named or self._strike(attempt, reason, True):
+                await self._remember(
+                    attempt, reason, "a week" if is_named else "a day", max_ttl=limits.max_ttl
+                )
 
     async def _remember(
-        self, turn: Turn, reason: str, max_ttl: Ttl.ValueType, span: timedelta, *, leave_alone: bool = False
+        self,
+        attempt: Attempt,
+        reason: str,
+        span: str,
+        *,
+        max_ttl: Ttl.ValueType,
+        leave_alone: bool = False,
+        unsalted: bool = False,
     ) -> None:
-        until = self._clock.now() + span.total_seconds()
-        finding = Finding(turn.route.upstream, turn.model, reason, until, max_ttl, leave_alone)
-        (await self._records(turn.tenant)).put(turn.request.caller, _key(turn), finding, until)
-        change = "marks for 5m" if max_ttl == TTL_5M else "adds no markers"
-        wait = "a week" if span == _WEEK else "an hour"
+        target, until = attempt.target, self._clock.now() + _SPANS[span]
+        unsalted = unsalted or attempt.choice.limits.unsalted
+        finding = Finding(target.name, target.model, reason, until, max_ttl, leave_alone, unsalted)
+        (await self._records(attempt.request.tenant)).put(
+            attempt.request.caller, _key(target), finding, until
+        )
+        change = (
+            "sends none"
+            if reason == _REFUSES_SALT
+            else "marks for 5m"
+            if max_ttl == TTL_5M
+            else "adds no markers"
+        )
         self._warn_once(
-            turn, f"{reason}. Warmline {change} there, and tries again in {wait}: see `warmline hosts`"
+            attempt, f"{reason}. Warmline {change} there, and tries again in {span}: see `warmline hosts`"
         )
 
-    def _strike(self, turn: Turn, fault: str, is_seen: bool) -> bool:
+    def _strike(self, attempt: Attempt, fault: str, is_seen: bool) -> bool:
         """Whether the fault has now been seen several times in a row."""
-        key = (turn.tenant, _key(turn), fault)
+        key = (attempt.request.tenant, _key(attempt.target), fault)
         count = self._strikes.pop(key, 0) + 1
         if is_seen and count < _STRIKES:
             self._strikes[key] = count
         return is_seen and count >= _STRIKES
 
-    def _warn_once(self, turn: Turn, problem: str) -> None:
-        if (key := (turn.tenant, _key(turn), problem)) not in self._warned:
+    def _warn_once(self, attempt: Attempt, problem: str) -> None:
+        if (key := (attempt.request.tenant, _key(attempt.target), problem)) not in self._warned:
             self._warned[key] = True
-            log.warning("%r on %s %s", turn.model, turn.route.upstream, problem)
+            log.warning("%r on %s %s", attempt.target.model, attempt.target.name, problem)
 
     async def _records(self, tenant: str) -> TenantRecords[Finding]:
         if (records := self._fresh.get(tenant)) is None:
@@ -118,8 +158,8 @@ class HostHealth:
         return records
 
 
-def _key(turn: Turn) -> str:
-    return f"{turn.route.upstream} {turn.model!r}"
+def _key(target: Target) -> str:
+    return f"{target.name} {target.model!r}"
 
 
 def _was_shortened(layout: AssembleResponse, usage: Usage) -> bool:

@@ -1,14 +1,17 @@
-"""Which members of a pool are down. Only members that are configured, and in use, are ever checked."""
+"""Which members of a pool are down or resting. Only configured members in use are ever checked."""
 
 import asyncio
 import logging
 from dataclasses import dataclass
 
 import aiohttp
+from cachetools import LRUCache
 
 from warmline.errors import Unavailable
+from warmline.providers import Refusal
 from warmline.runtime import Runtime
-from warmline.upstreams.hosts import Target
+from warmline.upstreams.resolving import Target
+from warmline_router.attempt import Result
 from warmline_router.reporting.metrics import MEMBER_UP
 from warmline_router.reporting.server_metrics import server_url
 
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _STRIKES = 3
 _CHECK_TIMEOUT_SECONDS = 5
+_RATE_REST_SECONDS, _ACCOUNT_REST_SECONDS, _LONGEST_REST_SECONDS = 10, 60, 3600
 _GATEWAY_ERRORS = (502, 503, 504)
 _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
@@ -35,33 +39,29 @@ class PoolHealth:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._members: dict[str, _Member] = {}
+        self._resting_until: LRUCache[tuple[str, str], float] = LRUCache(4096)  # By member and model.
 
     def is_up(self, target: Target) -> bool:
-        return self._member(target).strikes < _STRIKES
+        is_resting = self._resting_until.get((target.name, target.model), 0) > self._runtime.steady_time()
+        return self._member(target).strikes < _STRIKES and not is_resting
 
-    def is_out_of_service(self, target: Target, status: int) -> bool:
-        """As a server that is loading its model. A relay's 503 may hide a call that was billed."""
-        return status == 503 and target.self_hosted and not self.is_up(target)
-
-    def note_failure(self, target: Target, error: Unavailable) -> None:
+    def note(self, target: Target, result: Result) -> None:
         member = self._member(target)
-        self._set(member, _STRIKES if never_connected(error) else member.strikes + 1)
-
-    async def note_status(self, target: Target, status: int) -> None:
-        member = self._member(target)
-        if status not in _GATEWAY_ERRORS:
+        if never_connected(result.failure):
+            self._set(member, _STRIKES)
+        elif result.failure or result.status in _GATEWAY_ERRORS:
+            self._set(member, member.strikes + 1)
+        else:
             member.has_answered = True
             self._set(member, 0)
-        elif not target.self_hosted:
-            self._set(member, member.strikes + 1)
-        else:  # A full queue is also a 503, and no reason to leave a warm cache.
-            await self._check(member)
+        if seconds := _rest_seconds(target, result):
+            self._resting_until[target.name, target.model] = self._runtime.steady_time() + seconds
 
     def _member(self, target: Target) -> _Member:
-        if (member := self._members.get(target.host.name)) is None:
+        if (member := self._members.get(target.name)) is None:
             if not self._members:
                 self._runtime.every(self._runtime.settings.router.health_check_seconds, self._check_all)
-            member = self._members[target.host.name] = _Member(target)
+            member = self._members[target.name] = _Member(target)
             self._set(member, 0)
         return member
 
@@ -77,22 +77,33 @@ class PoolHealth:
 
     async def _check(self, member: _Member) -> None:
         """It carries no key and costs nothing. A refusal shows life as well as an answer does."""
-        host = member.target.host
-        url = server_url(host, "/health") if member.target.self_hosted else host.url("/models")
+        upstream = member.target.upstream
+        url = server_url(upstream, "/health") if member.target.self_hosted else upstream.url("/models")
         try:
-            reply = await self._runtime.provider.send(url, {}, method="GET", timeout=_CHECK_TIMEOUT_SECONDS)
+            reply = await self._runtime.client.send(url, {}, method="GET", timeout=_CHECK_TIMEOUT_SECONDS)
         except Unavailable as error:
-            self.note_failure(member.target, error)
+            self.note(member.target, Result(failure=error))
         else:
             await reply.close()
             self._set(member, _STRIKES if reply.status in _GATEWAY_ERRORS else 0)
 
     def _set(self, member: _Member, strikes: int) -> None:
-        name, is_up = member.target.host.name, strikes < _STRIKES
+        name, is_up = member.target.name, strikes < _STRIKES
         if is_up != (member.strikes < _STRIKES):
             log.warning("Pool member %s is %s", name, "back" if is_up else "down")
         member.strikes = strikes
         MEMBER_UP.labels(name).set(is_up)
+
+
+def _rest_seconds(target: Target, result: Result) -> float:
+    """What a caller's own key is told says nothing of the member."""
+    if result.refusal == Refusal.UNAVAILABLE:
+        usual = 0
+    elif result.refusal == Refusal.ACCOUNT and target.key != "callers":
+        usual = _RATE_REST_SECONDS if result.status == 429 else _ACCOUNT_REST_SECONDS
+    else:
+        return 0
+    return min((result.reply and result.reply.retry_after) or usual, _LONGEST_REST_SECONDS)
 
 
 def never_connected(error: BaseException | None) -> bool:

@@ -5,7 +5,7 @@ from math import ceil
 
 from xxhash import xxh3_64_intdigest
 
-from warmline.upstreams.hosts import Target
+from warmline.upstreams.resolving import Target
 
 _LOAD_FACTOR = 1.25
 _ALWAYS_ROOM = 2  # So few open requests say nothing about a member's load.
@@ -14,7 +14,7 @@ _ALWAYS_ROOM = 2  # So few open requests say nothing about a member's load.
 def ranked(pool: Sequence[Target], tenant: str, conversation: str = "") -> list[Target]:
     """By rendezvous hashing: taking a member out leaves the order of the others as it was."""
     owner = f"{tenant}\n{conversation}"
-    return sorted(pool, key=lambda each: xxh3_64_intdigest(f"{each.host.name}\n{owner}".encode()))
+    return sorted(pool, key=lambda each: xxh3_64_intdigest(f"{each.name}\n{owner}".encode()))
 
 
 def home(pool: Sequence[Target], tenant: str) -> Target:
@@ -22,6 +22,6 @@ def home(pool: Sequence[Target], tenant: str) -> Target:
 
 
 def first_with_room(members: Sequence[Target], load: Mapping[str, int]) -> Target:
-    loads = [load.get(each.host.name, 0) for each in members]
+    loads = [load.get(each.name, 0) for each in members]
     bound = max(_ALWAYS_ROOM, ceil(_LOAD_FACTOR * (sum(loads) + 1) / len(members)))
     return next(member for member, busy in zip(members, loads, strict=True) if busy < bound)

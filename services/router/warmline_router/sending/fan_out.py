@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 
 import msgspec
 
-from warmline_router.turn import Turn
+from warmline_router.attempt import Attempt
 
 _Prefix = tuple[str, str, int]  # With its tenant and upstream.
 
@@ -22,9 +22,9 @@ class FanOut:
         self._patience = patience
         self._writers: dict[_Prefix, _Writer] = {}
 
-    def in_order(self, turn: Turn) -> AbstractAsyncContextManager[None]:
+    def in_order(self, attempt: Attempt) -> AbstractAsyncContextManager[None]:
         """Leave the block once the upstream has begun to answer: from then on its writes can be read."""
-        layout, where = turn.sent_layout, (turn.tenant, turn.target.host.name)
+        layout, where = attempt.sent_layout, (attempt.request.tenant, attempt.target.name)
         if layout is None or not (layout.writes or layout.reads):
             return nullcontext()
         return self._in_order((*where, layout.reads), [(*where, prefix) for prefix in layout.writes])

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX
-from warmline.upstreams.hosts import ANTHROPIC_VERSION, Host
-from warmline.v1.common_pb2 import DIALECT_MESSAGES, Dialect
-from warmline_router.messages import Request
+from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX, Caller
+from warmline.upstreams.resolving import Target
 
 _ONE_HOP = frozenset(
     {
@@ -19,10 +17,10 @@ _ONE_HOP = frozenset(
         ),
     }
 )
-# `origin` names a page that called the gateway. A provider would take it for a page that calls it directly.
-_NOT_SENT = _ONE_HOP | {"host", "expect", "cookie", "accept-encoding", "origin", *CREDENTIAL_HEADERS}
-_NOT_RETURNED = _ONE_HOP | {"set-cookie", "alt-svc", "strict-transport-security"}
 _OTHER_KEYS = ("api-key", "x-goog-api-key")
+# `origin` names a page that called the gateway. A provider would take it for a page that calls it directly.
+_NOT_SENT = _ONE_HOP | {"host", "expect", "cookie", "origin", *CREDENTIAL_HEADERS, *_OTHER_KEYS}
+_NOT_RETURNED = _ONE_HOP | {"set-cookie", "alt-svc", "strict-transport-security"}
 
 
 def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
@@ -31,24 +29,8 @@ def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in headers.items()
-        if name not in _NOT_SENT
-        and name not in this_hop
-        and not name.startswith("x-warmline-")
-        and not (name in _OTHER_KEYS and value.startswith(GATEWAY_KEY_PREFIX))
-    }
-
-
-def for_services(passed: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in passed.items() if name not in _OTHER_KEYS}
-
-
-def for_upstream(
-    request: Request, passed: Mapping[str, str], host: Host, dialect: Dialect.ValueType
-) -> dict[str, str]:
-    headers = {**passed, "accept-encoding": "identity", **_credentials(request, host, dialect)}
-    if dialect == DIALECT_MESSAGES:
-        headers.setdefault("anthropic-version", ANTHROPIC_VERSION)
-    return headers
+        if name not in _NOT_SENT and name not in this_hop and not name.startswith("x-warmline-")
+    } | {"accept-encoding": "identity"}
 
 
 def for_client(headers: Mapping[str, str]) -> dict[str, str]:
@@ -59,20 +41,18 @@ def for_client(headers: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def uses_configured_key(request: Request, host: Host) -> bool:
-    return bool(host.key) and request.caller.may_use_configured_keys
+def credentials_for(
+    caller: Caller, headers: Mapping[str, str], target: Target, *, is_translated: bool = False
+) -> dict[str, str]:
+    """A caller's own key keeps its header where the dialect has two: OAuth tokens go only as bearers."""
+    usual = target.credentials(caller.provider_key)
+    if target.key != "callers":
+        return usual
+    own = {name: value for name in _OTHER_KEYS if _is_own_key(value := headers.get(name, ""))}
+    names = () if is_translated or len(target.dialect.key_headers) < 2 else target.dialect.key_headers
+    as_sent = {name: value for name in names if _is_own_key(value := headers.get(name, ""))}
+    return own | (as_sent | target.upstream.settings.headers if as_sent else usual)
 
 
-def _credentials(request: Request, host: Host, dialect: Dialect.ValueType) -> dict[str, str]:
-    if uses_configured_key(request, host):
-        return host.key_headers(host.key, dialect)
-    key = request.caller.provider_key
-    if key and request.dialect == DIALECT_MESSAGES:  # The header matters: OAuth tokens go only as bearers.
-        sent = {name: request.headers.get(name, "") for name in ("x-api-key", "authorization")}
-        if own := {
-            name: value
-            for name, value in sent.items()
-            if value and not value.split()[-1].startswith(GATEWAY_KEY_PREFIX)
-        }:
-            return own
-    return host.key_headers(key, dialect)
+def _is_own_key(value: str) -> bool:
+    return bool(value.strip()) and not value.split()[-1].startswith(GATEWAY_KEY_PREFIX)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from warmline.clock import Timer
+from warmline.dialects import dialect_of
 from warmline.errors import Misconfigured, Unavailable
 from warmline.runtime import Runtime
 from warmline.settings.summaries import DigestSettings
@@ -16,8 +17,7 @@ from warmline_summarizer.configuration import digest_endpoint
 from warmline_summarizer.daily.file import digest_of
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.daily.text import DailyText, newest_versions, versions
-from warmline_summarizer.writing.model import ask
-from warmline_summarizer.writing.requests import standalone
+from warmline_summarizer.writing.model import ask, with_room
 
 if TYPE_CHECKING:
     from warmline_summarizer.daily.sources import Material
@@ -117,8 +117,8 @@ class Refresher:
         return ""
 
     async def _digest(self, digest: DigestSettings, material: "Material", calls: list[ModelCall]) -> str:
-        text, dialect = material.as_prompt(digest.instruction), self._endpoint.route.dialect
-        prompt = standalone(digest.model, dialect, text, digest.max_tokens, like={})
+        text, dialect = material.as_prompt(digest.instruction), dialect_of(self._endpoint.route.dialect)
+        prompt = with_room(dialect.question(digest.model, text), digest.model, digest.max_tokens)
         try:
             return await ask(self._runtime, self._endpoint, prompt, PURPOSE_DAILY_DIGEST, calls)
         except Unavailable as error:

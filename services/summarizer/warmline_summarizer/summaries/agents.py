@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from itertools import groupby, pairwise
 
-from warmline.prompt.blocks import Block, Prompt, tokens_in
-from warmline.prompt.summary_binding import text_of
+from warmline.dialects import Prompt
+from warmline.prompt.blocks import Block, tokens_in
+from warmline.prompt.outline import Outline
 
 _ROUNDS_PER_CHAT_TURN = 2  # At most.
 _ROUNDS_PER_AGENT_TURN = 0.5  # At least.
@@ -24,15 +25,18 @@ _LABELLED_RESULT = re.compile(
 _CALL = re.compile(r"(?:</[\w:-]+>|```|\})\Z|^action(?: input)?:", re.IGNORECASE | re.MULTILINE)
 
 
-def is_agent_loop(prompt: Prompt) -> bool:
-    return (bool(prompt.tools) and _mostly_calls_tools(prompt.history)) or is_answered_by_program(prompt)
+def is_agent_loop(outline: Outline, prompt: Prompt | None) -> bool:
+    """Without the prompt's text, only a loop through the API's own tools can be told."""
+    if outline.tools and _mostly_calls_tools(outline.history):
+        return True
+    return prompt is not None and is_answered_by_program(prompt)
 
 
 def is_answered_by_program(prompt: Prompt) -> bool:
     """Most recent user turns are labelled as results, or answer a call in text as no person would."""
-    blocks = [block for block in prompt.history[-_BLOCKS_READ:] if block.kind == "text"]
+    blocks = [block for block in prompt.outline.history[-_BLOCKS_READ:] if block.kind == "text"]
     turns = [
-        (role, "\n".join(text_of(prompt, block) for block in run).strip())
+        (role, "\n".join(prompt.text_of(block) for block in run).strip())
         for role, run in groupby(blocks, lambda block: block.role)
         if role in ("user", "assistant")
     ]
@@ -51,7 +55,7 @@ def is_answered_by_program(prompt: Prompt) -> bool:
 
 def _mostly_calls_tools(history: list[Block]) -> bool:
     """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
-    results = [block for block in history if block.kind == "tool_result" or block.role == "tool"]
+    results = [block for block in history if block.is_result]
     with_results = {block.message for block in results}
     replies = sorted({block.message for block in history if block.role == "assistant"})
     calls_tool = [reply + 1 in with_results for reply in replies]

@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 
 def find(history: History, records: TenantRecords[Summary]) -> Found:
-    probes = map(hash, [*history.digests, history.loose_anchor])
+    probes = map(hash, [*history.digests, history.outline.traits.anchor])
     keys = {key for keys in filter(None, map(records.find, probes)) for key in keys}
     found = Found()
     for summary in newest_first(list(filter(None, map(records.get, keys)))):

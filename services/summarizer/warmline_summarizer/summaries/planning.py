@@ -8,7 +8,8 @@ import msgspec
 from propcache.api import cached_property
 
 from warmline.models.prices import Rates
-from warmline.prompt.blocks import Block, Prompt, tokens_in
+from warmline.prompt.blocks import Block, tokens_in
+from warmline.prompt.outline import Outline
 from warmline.prompt.summary_binding import History, exchanges_of
 from warmline.settings.summaries import SummarySettings
 from warmline.v1.common_pb2 import Usage
@@ -44,7 +45,7 @@ class Limits(msgspec.Struct, frozen=True):
 class Conversation:
     """A client's request, with the summary that is bound to it."""
 
-    prompt: Prompt
+    prompt: Outline
     limits: Limits
     replaced: Collection[int]
     added_tokens: int  # BP2 and BP3.
@@ -69,7 +70,7 @@ class Conversation:
         """What the user pasted or attached, newest first, as far as the budget goes."""
         large, room, kept = self.limits.document, self.limits.document_budget / self.ratio, []
         for block in reversed([each for each in self.live if each.tokens >= large or each.kind != "text"]):
-            is_pasted = block.role == "user" and block.kind in ("text", "document", "file")
+            is_pasted = block.role == "user" and block.kind in ("text", "document")
             if is_pasted and block.tokens <= room:
                 kept.append(block)
                 room -= block.tokens
@@ -116,7 +117,7 @@ def pays_while_idle(
 
 def _tokens_ahead(conversation: Conversation) -> list[int]:
     """For each message, and for the end, the live tokens before it."""
-    sizes = [0] * len(conversation.prompt.messages)
+    sizes = [0] * conversation.prompt.messages
     for block in conversation.live:
         sizes[block.message] += block.tokens
     return list(accumulate(sizes, initial=0))

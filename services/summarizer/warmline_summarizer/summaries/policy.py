@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from warmline.prompt.blocks import Prompt
+from warmline.prompt.outline import Outline
 from warmline.settings import Settings
 from warmline.v1.common_pb2 import Options
 from warmline.v1.summarizer_pb2 import (
@@ -12,30 +12,24 @@ from warmline.v1.summarizer_pb2 import (
     CompressRequest,
     Urgency,
 )
-from warmline_summarizer.summaries.agents import is_agent_loop
 
 IDLE_FULLNESS = 0.75
 
-_OWN_CONTEXT_FIELDS = ("context_management", "compaction", "transforms")
 _OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
 _TURNS_TO_WATCH = 5
 
 
-def takes_summaries(prompt: Prompt, options: Options, headers: Mapping[str, str], settings: Settings) -> bool:
+def takes_summaries(
+    prompt: Outline, options: Options, headers: Mapping[str, str], settings: Settings
+) -> bool:
     """Whether a summary may stand in for this request's old turns."""
-    if settings.observe or options.bypass or prompt.fields.get("thread"):  # A thread is no full history.
+    if settings.observe or options.bypass or prompt.traits.is_partial:
         return False
     if options.HasField("compaction"):
         return options.compaction
     return settings.compaction and not (
-        any(map(prompt.fields.get, _OWN_CONTEXT_FIELDS))
-        or any(map(headers.get, _OWN_CONTEXT_HEADERS))
-        or prompt.marks_itself
+        prompt.traits.manages_context or any(map(headers.get, _OWN_CONTEXT_HEADERS)) or prompt.marks_itself
     )
-
-
-def is_unasked_agent_loop(prompt: Prompt, options: Options) -> bool:
-    return not options.compaction and is_agent_loop(prompt)
 
 
 def is_known_chat(request: CompressRequest) -> bool:

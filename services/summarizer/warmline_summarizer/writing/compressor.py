@@ -8,32 +8,35 @@ from dataclasses import replace
 from prometheus_client import Counter
 
 from warmline.auth import Caller
+from warmline.dialects import Prompt, dialect_of
 from warmline.errors import Forbidden, Unavailable
 from warmline.models.prices import believable, context_window
-from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt, fingerprint
+from warmline.prompt.blocks import fingerprint, tokens_of
+from warmline.prompt.outline import Outline
 from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
+from warmline.settings import Settings
 from warmline.storage.budget import Budget
 from warmline.storage.database import DatabaseDown
-from warmline.upstreams.hosts import Hosts
+from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer.configuration import summary_endpoint
 from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.summaries.agents import is_agent_loop
 from warmline_summarizer.summaries.corrections import Corrections
 from warmline_summarizer.summaries.finding import Found, find
 from warmline_summarizer.summaries.planning import Conversation, Limits, Plan, plan_for
 from warmline_summarizer.summaries.policy import (
     is_known_chat,
-    is_unasked_agent_loop,
     takes_summaries,
     urgency_at,
 )
 from warmline_summarizer.summaries.store import Pause, Store, Summary, Superseded, of_session
 from warmline_summarizer.summaries.timing import backoff_seconds, reason_to_wait, rewrites_after
 from warmline_summarizer.writing import wording
-from warmline_summarizer.writing.job import Job
+from warmline_summarizer.writing.job import Job, Turn
 from warmline_summarizer.writing.model import Endpoint
 
 log = logging.getLogger(__name__)
@@ -53,28 +56,30 @@ class Compressor:
         self._running: set[str] = set()
         # A process that has the database to itself need not wait out the lease of its former self.
         self._holder = None if settings.replicated else "sole"
-        self._hosts, self._other_endpoint = Hosts(settings), summary_endpoint(settings)
+        self._upstreams, self._other_endpoint = Upstreams(settings), summary_endpoint(settings)
 
-    def conversation(self, prompt: Prompt, route: Route, found: Found, ratio: float = 1) -> Conversation:
+    def conversation(self, prompt: Outline, route: Route, found: Found, ratio: float = 1) -> Conversation:
         limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
         added = self._daily.text + wording.served(found)
-        return Conversation(prompt, limits, found.replaced, len(added.encode()) // BYTES_PER_TOKEN, ratio)
+        return Conversation(prompt, limits, found.replaced, tokens_of(added), ratio)
 
-    async def compress(self, request: CompressRequest, caller: Caller) -> CompressResponse:
+    async def compress(
+        self, request: CompressRequest, caller: Caller, settings: Settings
+    ) -> CompressResponse:
         if self._other_endpoint and not (caller.is_service or caller.may_use_configured_keys):
             raise Forbidden("summaries are written with a configured key, which needs a gateway key")
         endpoint = self._other_endpoint or Endpoint.named_by(
-            caller, request.route, request.provider_headers, self._hosts
+            caller, request.route, request.provider_headers, self._upstreams
         )
-        prompt = Prompt.parse(request.body, request.route.dialect)
-        headers = request.headers or request.provider_headers
-        if not takes_summaries(prompt, request.options, headers, self._settings):
+        prompt = dialect_of(request.route.dialect).read(request.body)
+        outline, headers = prompt.outline, request.headers or request.provider_headers
+        if not takes_summaries(outline, request.options, headers, settings):
             return CompressResponse(reason="this client is left alone")
-        history = History(prompt, Owner.of(prompt, request.options, headers))
-        session = request.session or request.options.session or fingerprint(prompt.history[:3]).hex()[:16]
+        history = History(outline, Owner.of(outline, request.options, headers), prompt.text_of)
+        session = request.session or request.options.session or fingerprint(outline.history[:3]).hex()[:16]
         if (pause := await self._store.pause_of(caller.tenant, session)) and pause.is_asking:
             request.now = True
-        if not request.now and (reason := await self._why_left_alone(request, caller, history)):
+        if not request.now and (reason := await self._why_left_alone(request, caller, prompt, history)):
             return CompressResponse(reason=reason)
         name = self._store.name_of(caller.tenant, session)
         busy = CompressResponse(reason="another job is writing it", running=True)
@@ -88,12 +93,16 @@ class Compressor:
             async with self._runtime.leases.hold(f"summary {name}", self._holder) as is_mine:
                 if not is_mine:
                     return busy
-                return await self._compress(request, caller, session, history, endpoint)
+                return await self._compress(
+                    Turn(request, prompt, history, endpoint), caller, session, settings
+                )
         finally:
             self._running.discard(name)
 
-    async def _why_left_alone(self, request: CompressRequest, caller: Caller, history: History) -> str:
-        if is_unasked_agent_loop(history.prompt, request.options):
+    async def _why_left_alone(
+        self, request: CompressRequest, caller: Caller, prompt: Prompt, history: History
+    ) -> str:
+        if not request.options.compaction and is_agent_loop(history.outline, prompt):
             return "an agent loop is left alone"
         # A summary, even a void one, shows that it once was seen to grow.
         if is_known_chat(request) or find(history, await self._store.of(caller.tenant)).newest:
@@ -101,14 +110,14 @@ class Compressor:
         return "it has not been seen to grow as a chat does"
 
     async def _compress(
-        self, request: CompressRequest, caller: Caller, session: str, history: History, endpoint: Endpoint
+        self, turn: Turn, caller: Caller, session: str, settings: Settings
     ) -> CompressResponse:
-        records = await self._store.of(caller.tenant)
+        request, history, records = turn.request, turn.history, await self._store.of(caller.tenant)
         found = find(history, records)
-        conversation = self._as_measured(request, history.prompt, found)
+        conversation = self._as_measured(request, history.outline, found)
         pause = await self._store.pause_of(caller.tenant, session)
         latest = next(iter(of_session(records, session)), None)
-        urgency = urgency_at(conversation.fullness * conversation.ratio, self._settings)
+        urgency = urgency_at(conversation.fullness * conversation.ratio, settings)
         if reason := reason_to_wait(request, urgency, pause, found, latest, self._runtime.clock.now()):
             return CompressResponse(reason=reason)
 
@@ -130,7 +139,7 @@ class Compressor:
             )
             return await self._store.add(caller, summary, after)
 
-        job = Job(self._runtime, request, endpoint, conversation, history, found, save)
+        job = Job(self._runtime, turn, self._runtime.vault.pin(caller.tenant), conversation, found, save)
         if (
             plan := plan_for(
                 conversation, history, job.lasting, at_any_size=request.now or bool(found.to_revise)
@@ -148,7 +157,7 @@ class Compressor:
             await self.budget.settle(caller.tenant, likely, job.spent_usd)
         return response
 
-    def _as_measured(self, request: CompressRequest, prompt: Prompt, found: Found) -> Conversation:
+    def _as_measured(self, request: CompressRequest, prompt: Outline, found: Found) -> Conversation:
         conversation = self.conversation(prompt, request.route, found, believable(request.token_ratio))
         if not request.overflowed:
             return conversation

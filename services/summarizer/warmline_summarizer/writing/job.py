@@ -4,21 +4,24 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple
 
+from warmline.dialects import Prompt, dialect_of
 from warmline.errors import Unavailable
-from warmline.jsonio import Json
 from warmline.models.prices import Rates, context_window
-from warmline.prompt.blocks import BYTES_PER_TOKEN, Prompt
+from warmline.prompt.blocks import BYTES_PER_TOKEN
 from warmline.prompt.clauses import Clause, clauses_in
-from warmline.prompt.summary_binding import Binding, History, system_texts
+from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
+from warmline.upstreams.calls import with_salt
 from warmline.v1.common_pb2 import PURPOSE_SUMMARY, Usage
 from warmline.v1.summarizer_pb2 import CompressRequest, ModelCall
 from warmline_summarizer.summaries.finding import Found
 from warmline_summarizer.summaries.planning import Conversation, Plan, pays_while_idle
 from warmline_summarizer.summaries.store import Summary
-from warmline_summarizer.writing import requests, wording
-from warmline_summarizer.writing.model import Endpoint, TooLong, ask
+from warmline_summarizer.writing import wording
+from warmline_summarizer.writing.model import Endpoint, TooLong, ask, with_room
 from warmline_summarizer.writing.transcript import Transcript
 
 _LONGEST_OVERRUN = 4  # Models count words loosely, and tokens differ by language.
@@ -27,19 +30,29 @@ _SMALLEST_CHUNK_BYTES = 1024
 _ANCHOR_BLOCKS = 6
 
 
+class Turn(NamedTuple):
+    """The request whose history is to be summarised, and where the writer is asked."""
+
+    request: CompressRequest
+    prompt: Prompt
+    history: History
+    endpoint: Endpoint
+
+
 class Job:
     def __init__(
         self,
         runtime: Runtime,
-        request: CompressRequest,
-        endpoint: Endpoint,
+        turn: Turn,
+        tenant_pin: str,
         conversation: Conversation,
-        history: History,
         found: Found,
         save: Callable[[str, Binding, list[bytes]], Awaitable[Summary]],
     ) -> None:
         """`save` stores a text with its binding and its anchors."""
         self.calls: list[ModelCall] = []
+        request, self._prompt, history, endpoint = turn
+        self._tenant_pin = tenant_pin
         self._runtime, self._request, self._endpoint, self._save = runtime, request, endpoint, save
         self._conversation, self._history, self._previous = (
             conversation,
@@ -58,20 +71,33 @@ class Job:
         self._is_uncached = request.overflowed or request.history_shifts
 
     @cached_property
-    def prefix(self) -> Prompt | None:
-        """What the provider has cached of this turn, and will still be there on the next."""
+    def _sent(self) -> Prompt | None:
         request = self._request
         if not request.sent_body or self._is_uncached:
             return None
-        sent = Prompt.parse(request.sent_body, request.route.dialect)
-        return sent.first(min(request.lasting_blocks or len(sent.blocks), len(sent.blocks)))
+        return dialect_of(request.route.dialect).read(request.sent_body)
+
+    @cached_property
+    def prefix(self) -> Prompt | None:
+        """What the provider has cached of this turn, and will still be there on the next."""
+        return self._sent and self._sent.first(self._request.lasting_blocks or len(self._sent.outline.blocks))
+
+    @property
+    def _has_open_call(self) -> bool:
+        """Whether the prefix ends between a tool's call and the last of its results."""
+        assert self._sent and self.prefix
+        kept, history = self.prefix.outline.history, self._sent.outline.history
+        last_turn = takewhile(lambda block: block.role == "assistant", reversed(kept))
+        return any(block.kind == "call" for block in last_turn) or any(
+            block.is_result for block in history[len(kept) :][:1]
+        )
 
     @cached_property
     def lasting(self) -> int:
         """How many of the history's blocks are in that prefix. Its last message may be there in part."""
         is_told = self._request.lasting_blocks and not self._is_uncached
         messages = self._request.lasting_messages if is_told else len(self._history.messages)
-        in_prefix = {block.digest for block in self.prefix.history} if self.prefix else set()
+        in_prefix = {block.digest for block in self.prefix.outline.history} if self.prefix else set()
         surely = messages - 1 if self.prefix else messages
         places = (
             place + 1
@@ -107,10 +133,8 @@ class Job:
 
     async def run(self, plan: Plan) -> Summary:
         if prefix := self._cached_prefix(plan):
-            prompt = requests.on_cached_prefix(
-                prefix, self._known_model, self._limits.summary, self._instruction
-            )
-            seen = clauses_in(system_texts(prefix)) & clauses_in(system_texts(self._history.prompt))
+            prompt = prefix.asking(self._instruction, wording.PAUSE)
+            seen = clauses_in(prefix.outline.texts) & clauses_in(self._history.outline.texts)
             with suppress(TooLong):
                 return await self._keep(await self._ask(prompt), plan, self.lasting, seen)
         return await self._run_in_chunks(plan)
@@ -118,25 +142,20 @@ class Job:
     def _cached_prefix(self, plan: Plan) -> Prompt | None:
         """The prefix, if the writer can be asked on top of it and would see all that the summary replaces."""
         prefix = self.prefix
-        if prefix is None or self._settings.model or not requests.allows_prose(prefix.fields):
+        if prefix is None or self._settings.model or prefix.outline.traits.wants_data:
             return None
-        if (
-            self.hides_system
-            or self._is_revision
-            or not prefix.messages
-            or requests.has_open_tool_call(prefix.messages)
-        ):
+        if self.hides_system or self._is_revision or not prefix.messages or self._has_open_call:
             return None
         unseen = {
             block.digest
             for block in self._history.blocks
             if block.message < plan.cut and block.role != "system"
         }
-        unseen -= {block.digest for block in prefix.history}
+        unseen -= {block.digest for block in prefix.outline.history}
         if not unseen:
             return prefix
         record = wording.fenced(self._previous.text) if self._previous else None
-        is_folded = record is not None and any(record in text for text in system_texts(prefix))
+        is_folded = record is not None and any(record in text for text in prefix.outline.texts)
         return (
             prefix
             if is_folded and unseen.isdisjoint(block.digest for block in self._conversation.live)
@@ -145,8 +164,8 @@ class Job:
 
     async def _run_in_chunks(self, plan: Plan) -> Summary:
         """Each chunk's record is folded into the next. A chunk that the upstream finds too long is halved."""
-        gone, messages = set(self._conversation.replaced), self._history.messages
-        transcript = Transcript({index: messages[index] for index in range(plan.cut) if index not in gone})
+        gone = set(self._conversation.replaced)
+        transcript = Transcript(self._prompt, [index for index in range(plan.cut) if index not in gone])
         size = int(self._window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
         record = before = self._previous.text if self._previous else ""
         while (reached := transcript.next_message) is not None:
@@ -165,13 +184,15 @@ class Job:
         return await self._keep(record, plan, self._shown_by_transcript(plan.cut))
 
     def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
-        like: Json = {} if self._settings.upstream else (self.prefix or self._conversation.prompt).fields
         text = wording.transcript_request(record, transcript, self._instruction)
-        return requests.standalone(
-            self._model, self._endpoint.route.dialect, text, 2 * self._limits.summary, like
-        )
+        if self._settings.upstream:
+            return dialect_of(self._endpoint.route.dialect).question(self._model, text)
+        return (self.prefix or self._prompt).asking_alone(text, self._model)
 
     async def _ask(self, prompt: Prompt) -> str:
+        if self._endpoint.route.cache_salt:
+            prompt = with_salt(prompt, self._tenant_pin)
+        prompt = with_room(prompt, self._known_model, 2 * self._limits.summary)
         text = await ask(self._runtime, self._endpoint, prompt, PURPOSE_SUMMARY, self.calls)
         longest = max(_LONGEST_OVERRUN * self._limits.summary, _SHORTEST_OVERRUN_TOKENS)
         if len(text.encode()) > longest * BYTES_PER_TOKEN:
@@ -201,4 +222,4 @@ class Job:
         # The first outlives any trimming; the second is more likely to be this conversation's alone.
         runs = (blocks[binding.covered :], blocks[-_ANCHOR_BLOCKS:])
         anchors = sorted({max(run, key=lambda block: block.tokens).digest for run in runs if run})
-        return await self._save(text, binding, [*anchors, self._history.loose_anchor])
+        return await self._save(text, binding, [*anchors, self._history.outline.traits.anchor])

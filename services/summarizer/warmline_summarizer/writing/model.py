@@ -2,21 +2,23 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from warmline.auth import CREDENTIAL_HEADERS, Caller
-from warmline.dialects import read_reply, reply_text
+from warmline.auth import CREDENTIAL_HEADERS, LOCAL_TENANT, Caller
+from warmline.dialects import Prompt, dialect_of, dialect_with
+from warmline.dialects.shapes import parse
 from warmline.errors import Forbidden, Misconfigured, Unavailable
 from warmline.models.profiles import profile_for
-from warmline.prompt.blocks import Prompt
+from warmline.providers import Refusal, provider_for
 from warmline.runtime import Runtime
-from warmline.upstreams.hosts import ENDPOINTS, Hosts, target_for
-from warmline.upstreams.overflow import is_overflow
-from warmline.v1.common_pb2 import DIALECT_CHAT, DIALECT_MESSAGES, DIALECT_UNSPECIFIED, Purpose, Route
+from warmline.upstreams.resolving import Upstreams
+from warmline.v1.common_pb2 import Purpose, Route
 from warmline.v1.summarizer_pb2 import ModelCall
 
 # With the turn's idempotency key, the provider would hand back that turn's reply as the summary.
 _ONE_CALL_HEADERS = frozenset({"idempotency-key", "accept", "content-length", "content-encoding", "host"})
+_SHORTEST_REPLY_LIMIT = 1024
+_THINKING_TOKENS = 8000
 _UNUSABLE = {
     "length": "the reply was cut off",
     "refusal": "the model refused",
@@ -34,43 +36,60 @@ class Endpoint:
     headers: Mapping[str, str]
 
     @staticmethod
-    def named_by(caller: Caller, route: Route, headers: Mapping[str, str], hosts: Hosts) -> "Endpoint":
+    def named_by(
+        caller: Caller, route: Route, headers: Mapping[str, str], upstreams: Upstreams
+    ) -> "Endpoint":
         """The router may name any address. Other callers only an upstream, whose key goes nowhere else."""
         given = {
             name.lower(): value for name, value in headers.items() if name.lower() not in _ONE_CALL_HEADERS
         }
         if caller.is_service:
-            return Endpoint(route, {"content-type": "application/json"} | given)
-        dialect = route.dialect or DIALECT_MESSAGES
-        for host in hosts.reachable(caller.provider_key):
-            if host.url(ENDPOINTS[dialect]) in (route.url, route.url.partition("?")[0]):
-                key = caller.provider_key or (host.key if caller.may_use_configured_keys else "")
+            return Endpoint(route, given)
+        dialect = dialect_of(route.dialect)
+        for upstream in upstreams.reachable(caller.provider_key):
+            if upstream.url(dialect.endpoint) in (route.url, route.url.partition("?")[0]):
+                is_own = bool(caller.provider_key) or not caller.may_use_configured_keys
+                target = replace(upstream.target("", dialect), key="callers" if is_own else "configured")
                 has_key = not given.keys().isdisjoint(CREDENTIAL_HEADERS)
-                return Endpoint(route, target_for(host, "", dialect).headers("" if has_key else key) | given)
+                route.provider = upstream.provider  # It says how the call is signed.
+                return Endpoint(route, given if has_key else target.credentials(caller.provider_key) | given)
         raise Forbidden("route.url: not the address of a configured upstream")
 
     @staticmethod
-    def configured(setting: str, upstream: str, model: str, hosts: Hosts) -> "Endpoint":
+    def configured(setting: str, name: str, model: str, upstreams: Upstreams) -> "Endpoint":
         """The upstream of that name, or else the one that serves the model."""
-        named = [host for host in hosts.configured if host.name == upstream]
-        if not (named if upstream else hosts.configured):
+        named = [each for each in upstreams.configured if each.name == name]
+        if not (named if name else upstreams.configured):
             raise Misconfigured(f"{setting}: it must name one of the configured upstreams")
-        dialect = DIALECT_UNSPECIFIED if profile_for(model).family == "claude" else DIALECT_CHAT
-        target = target_for(named[0], model, dialect) if named else hosts.pool(model, dialect)[0]
-        return Endpoint(target.route, target.headers(target.host.key))
+        dialect = None if profile_for(model).family == "claude" else dialect_with(())
+        operator = Caller(LOCAL_TENANT, may_use_configured_keys=True)
+        target = named[0].target(model, dialect) if named else upstreams.pool(model, dialect, operator)[0]
+        return Endpoint(target.route, target.credentials())
+
+
+def with_room(prompt: Prompt, model: str, tokens: int) -> Prompt:
+    """For one reply of `tokens` of text, after any thinking."""
+    profile, tokens = profile_for(model), max(tokens, _SHORTEST_REPLY_LIMIT)
+    if prompt.thinking_budget:
+        tokens += prompt.thinking_budget
+    elif prompt.outline.traits.thinks or profile.adaptive_thinking or profile.family != "claude":
+        tokens = max(tokens, min(tokens + _THINKING_TOKENS, 4 * tokens, profile.max_output))
+    return prompt.limit_reply(tokens, profile)
 
 
 async def ask(
     runtime: Runtime, endpoint: Endpoint, prompt: Prompt, purpose: Purpose.ValueType, calls: list[ModelCall]
 ) -> str:
     """Return the text of a finished reply, or raise. Either way, what was spent is added to `calls`."""
-    reply = await runtime.provider.send(endpoint.route.url, endpoint.headers, prompt.body)
-    body = await reply.read()
-    if is_overflow(reply.status, body):
+    provider, replies = provider_for(endpoint.route), dialect_of(endpoint.route.dialect).replies
+    call = provider.prepare(endpoint.route, prompt, {"content-type": "application/json"})
+    call = await provider.sign(call, endpoint.headers)
+    reply = await runtime.client.send(call.url, call.headers, call.body)
+    if provider.classify(reply.status, body := await reply.read()) == Refusal.TOO_LONG:
         raise TooLong("the upstream found the prompt too long")
     if reply.status != 200:  # Its message is left out: it may quote the conversation.
         raise Unavailable(f"the upstream answered {reply.status}")
-    outcome = read_reply(body, prompt.dialect, prompt.dialect)[1]
+    outcome = replies.outcome(document := parse(body))
     calls.append(
         ModelCall(
             id=secrets.token_hex(16),
@@ -82,6 +101,6 @@ async def ask(
     )
     if outcome.stop_reason in _UNUSABLE or not outcome.complete:
         raise Unavailable(_UNUSABLE.get(outcome.stop_reason, "the reply held an error"))
-    if not (text := reply_text(body, prompt.dialect).strip()):
+    if not (text := replies.text(document).strip()):
         raise Unavailable("the reply was empty")
     return text

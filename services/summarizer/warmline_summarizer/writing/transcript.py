@@ -1,18 +1,15 @@
 """A history as plain text, handed out in chunks that a model's window can hold."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from itertools import accumulate
 
-from warmline.dialects.shapes import as_objects, as_text
-from warmline.jsonio import Json, dumps
-from warmline.prompt.blocks import THINKING_KINDS, parts_of
+from warmline.dialects import Prompt
 
 
 class Transcript:
-    def __init__(self, messages: dict[int, Json]) -> None:
-        texts = [_transcribed(message).encode() for message in messages.values()]
-        self._indexes, self._ends = list(messages), list(accumulate(map(len, texts)))
+    def __init__(self, prompt: Prompt, messages: list[int]) -> None:
+        texts = [_transcribed(prompt, number).encode() for number in messages]
+        self._indexes, self._ends = messages, list(accumulate(map(len, texts)))
         self._text, self._done = b"".join(texts), 0
 
     @property
@@ -33,22 +30,7 @@ class Transcript:
         self._done += len(chunk)
 
 
-def _transcribed(message: Json) -> str:
-    speaker = as_text(message.get("name")) or as_text(message.get("role"))
-    calls = [
-        f"[called {dumps(call.get('function')).decode()}]" for call in as_objects(message.get("tool_calls"))
-    ]
-    return f"{speaker}: " + "\n".join([*_texts(parts_of(message)), *calls]) + "\n\n"
-
-
-def _texts(parts: list[Json]) -> Iterator[str]:
-    for part in parts:
-        match part:
-            case {"text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
-                yield text
-            case {"type": "tool_use"}:
-                yield f"[called {part.get('name')} with {dumps(part.get('input')).decode()}]"
-            case {"type": "tool_result"}:
-                yield "[the tool returned] " + "\n".join(_texts(parts_of(part)))
-            case {"type": kind} if kind not in THINKING_KINDS:
-                yield f"[{kind}]"
+def _transcribed(prompt: Prompt, number: int) -> str:
+    """Later lines are indented, so that none can pass for the start of another speaker's turn."""
+    speaker, words = prompt.transcribed(number)
+    return "\n  ".join(f"{speaker}: {words}".splitlines()) + "\n\n"

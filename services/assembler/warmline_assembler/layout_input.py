@@ -1,27 +1,25 @@
 """One request, and everything about it that is settled before the planner looks at its past."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from propcache.api import cached_property
 
-from warmline.dialects.thinking import in_tool_round, signatures_in
-from warmline.prompt.blocks import Prompt
+from warmline.prompt.edits import Edits, edited
+from warmline.prompt.outline import Outline
 from warmline.v1.assembler_pb2 import AssembleRequest
 from warmline.v1.common_pb2 import Ttl
-from warmline_assembler.layout.head import texts_of
 from warmline_assembler.markers.costs import CachePrices
 from warmline_assembler.markers.rules import Rules
 from warmline_assembler.moving.units import SystemText
 
 
 @dataclass(frozen=True)
-class Turn:
+class LayoutInput:
     request: AssembleRequest
     generation: int
-    headers: Mapping[str, str]
-    prompt: Prompt  # The client's, less its tagged text.
-    tagged: list[str]  # Volatile text from `system`.
+    client: Outline  # As it came.
+    untagged: dict[int, str]  # What is left of each system block that held tagged text,
+    tagged: list[str]  # and that text.
     typed: list[str]  # Volatile text from the request's own field.
     named_session: str
     now: float
@@ -33,14 +31,23 @@ class Turn:
     may_rearrange: bool
 
     @cached_property
-    def system(self) -> SystemText:
-        return SystemText(texts_of(self.prompt.system))
+    def prompt(self) -> Outline:
+        """The client's, less its tagged text."""
+        return edited(self.client, Edits(texts=self.untagged)) if self.untagged else self.client
 
     @cached_property
+    def system(self) -> SystemText:
+        return SystemText(self.prompt.texts)
+
+    @property
     def signatures(self) -> dict[int, str]:
         """Of the thinking that is bound to its prefix, by message."""
-        return signatures_in(self.prompt.messages) if self.rules.profile.binds_thinking else {}
+        return self.client.signatures if self.rules.profile.binds_thinking else {}
 
     @cached_property
     def in_tool_round(self) -> bool:
-        return in_tool_round(self.prompt.messages)
+        return self.client.in_tool_round
+
+    @cached_property
+    def note_place(self) -> int | None:
+        return self.client.note_place(user_after_tool=self.rules.profile.user_after_tool)

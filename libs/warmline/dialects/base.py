@@ -1,0 +1,185 @@
+"""What a wire format is made of: its facts, its requests (`Prompt`) and its replies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from warmline import jsonio
+from warmline.dialects.outcome import Outcome
+from warmline.dialects.prompt import Prompt
+from warmline.dialects.shapes import parse
+from warmline.dialects.sse import StreamReader, all_events, event_data
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
+from warmline.models.profiles import ModelProfile, profile_for
+from warmline.prompt.edits import MarkerStyle
+from warmline.v1 import common_pb2 as pb
+
+_TYPED_REPLY_TOKENS = 1024
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+class Unfoldable(Exception):
+    """The stream holds something that its plain form would lose."""
+
+
+class Replies(ABC):
+    """Whatever an upstream sends, reading it never raises."""
+
+    @abstractmethod
+    def outcome(self, reply: Json) -> Outcome: ...
+
+    @abstractmethod
+    def text(self, reply: Json) -> str:
+        """What the model said, without its thinking or tool calls."""
+
+    @abstractmethod
+    def uses_tools(self, reply: Json) -> bool:
+        """The stop reason does not show tools that the provider ran itself, such as a web search."""
+
+    @abstractmethod
+    def open_stream(self, *, hides_usage: bool = False) -> StreamReader: ...
+
+    @abstractmethod
+    def error(self, status: int, message: str) -> Json: ...
+
+    @abstractmethod
+    def error_event(self, message: str) -> bytes:
+        """Ends a stream that broke."""
+
+    @abstractmethod
+    def reissued(self, reply: Json, request_id: str, *, with_thinking: bool) -> Json:
+        """A stored reply under a new id, and with no usage. Clients take two replies with one id for one."""
+
+    @abstractmethod
+    def folded(self, events: list[Json]) -> Json:
+        """A stream's events as the plain reply that says the same. Raises `Unfoldable`."""
+
+    @abstractmethod
+    def unfolded(self, reply: Json, *, with_usage: bool) -> Iterator[bytes]:
+        """A plain reply as a stream."""
+
+    def fold_stream(self, data: bytes) -> bytes | None:
+        """`None` unless the stream is complete, and nothing of it is lost."""
+        reader = self.open_stream()
+        reader.feed(data)
+        reader.finish()
+        if not (reader.outcome.complete and reader.outcome.stop_reason):
+            return None
+        try:
+            payloads = map(event_data, all_events(data))
+            events = [jsonio.loads(payload) for payload in payloads if payload not in (b"", b"[DONE]")]
+            return jsonio.dumps(self.folded(events))
+        except (Unfoldable, InvalidRequest, RecursionError):
+            return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dialect:
+    id: pb.Dialect.ValueType
+    name: str
+    endpoint: str  # What follows the version in an address.
+    counting_endpoint: str = ""
+    prompts: type[Prompt]
+    replies: Replies
+    usual_mode: str  # On a host of which nothing is known.
+    key_headers: Sequence[str] = ("authorization",)  # On such a host.
+    headers: Mapping[str, str] = field(default_factory=dict)  # Required, so a request that has them is of it.
+    marker_styles: Sequence[MarkerStyle] = ()
+    binds_with_betas: bool = False  # The provider can be asked to hide old notes, and to drop stale thinking.
+    stored_as: object  # In the keys of stored answers.
+
+    def read(self, body: bytes, path: str = "") -> Prompt:
+        prompt = self.prompts.read(jsonio.loads(body), path)
+        vars(prompt)["body"] = body  # Unedited, it is sent byte for byte.
+        return prompt
+
+    def typed(self, conversation: pb.Conversation) -> Prompt:
+        """Without the conversation's `volatile`."""
+        _check(conversation)
+        sections, parameters = self.prompts.from_typed(conversation), json_in(conversation, "parameters_json")
+        if repeated := (sections.keys() | {"model"}) & parameters.keys():
+            raise InvalidRequest(f"`parameters_json` repeats `{min(repeated)}`, which the conversation sets")
+        prompt = self.prompts.read(sections | parameters).for_model(conversation.model)
+        if prompt.reply_limit is not None and not conversation.max_tokens:
+            return prompt
+        limit = conversation.max_tokens or _TYPED_REPLY_TOKENS
+        return prompt.limit_reply(limit, profile_for(conversation.model))
+
+    def question(self, model: str, text: str) -> Prompt:
+        return self.prompts(model, {}, [], [], []).asking_alone(text, model)
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return jsonio.dumps(self.replies.error(status, message))
+
+
+class Translation:
+    """Between one client's request and its upstream. This one is for when both speak the same dialect."""
+
+    is_needed = False
+
+    def __init__(self, upstream: Dialect, asked: Prompt | None = None) -> None:
+        self.upstream, self._wants_usage = upstream, asked is None or asked.wants_streamed_usage
+
+    def request(self, prompt: Prompt, profile: ModelProfile, *, system_messages: bool) -> Prompt:
+        """`system_messages` says whether the host honours that role in mid-conversation."""
+        return prompt
+
+    def reply(self, body: bytes) -> tuple[bytes, Outcome]:
+        return body, self.upstream.replies.outcome(parse(body))
+
+    def open_stream(self, *, we_asked_for_usage: bool = False) -> StreamReader:
+        """A client that gets the upstream's own stream, as it asked for it, gets all of it."""
+        return self.upstream.replies.open_stream(hides_usage=we_asked_for_usage and not self._wants_usage)
+
+    def error(self, body: bytes, status: int) -> bytes:
+        return body
+
+    def models(self, body: bytes) -> bytes:
+        return body
+
+
+def error_type(status: int) -> str:
+    return _ERROR_TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "api_error")
+
+
+def json_in(message: pb.Conversation | pb.Tool | pb.ToolCall, name: str) -> Json:
+    try:
+        return jsonio.loads(getattr(message, name) or b"{}")
+    except InvalidRequest as error:
+        raise InvalidRequest(f"`{name}`: {error}") from None
+
+
+def described(tool: pb.Tool, schema_key: str) -> Json:
+    schema = json_in(tool, "input_schema_json") or {"type": "object", "properties": {}}
+    description = {"description": tool.description} if tool.description else {}
+    return {"name": tool.name, **description, schema_key: schema}
+
+
+def role_of(turn: pb.Turn) -> str:
+    return "user" if turn.role == pb.ROLE_USER else "assistant"
+
+
+def _check(conversation: pb.Conversation) -> None:
+    if not conversation.model or not conversation.history:
+        raise InvalidRequest("a conversation needs `model` and `history`")
+    if conversation.max_tokens < 0:
+        raise InvalidRequest("`max_tokens` must not be negative")
+    for position, turn in enumerate(conversation.history):
+        if turn.role not in (pb.ROLE_USER, pb.ROLE_ASSISTANT):
+            raise InvalidRequest(f"history[{position}] needs a `role`")
+        if turn.tool_calls if turn.role == pb.ROLE_USER else turn.tool_results:
+            raise InvalidRequest(
+                f"history[{position}]: the assistant makes tool calls and the user answers them"
+            )
+        if not (turn.text.strip() or turn.tool_calls or turn.tool_results):
+            raise InvalidRequest(f"history[{position}] is empty")

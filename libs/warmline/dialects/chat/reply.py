@@ -1,0 +1,238 @@
+"""Chat replies, whole and streamed.
+
+Nearly every chunk is one event of ordinary text. The reader recognises that kind cheaply and hands it on;
+whatever it cannot be sure of is split into events and parsed.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from warmline.dialects.base import Replies, Unfoldable, error_type
+from warmline.dialects.outcome import Outcome, note_end, note_shared, note_signature, note_stop
+from warmline.dialects.shapes import as_count, as_object, as_objects, as_text, joined_text, parse
+from warmline.dialects.sse import DONE, StreamReader, data_event, event_data, take_events
+from warmline.jsonio import Json
+
+THINKING_FIELDS = ("reasoning_details", "thinking_blocks", "reasoning", "reasoning_content")
+
+_CHAT_TEXT_FIELDS = ("content", "refusal", "reasoning", "reasoning_content", "arguments", "text", "summary")
+_only_comments = re.compile(rb"(?::[^\n]*+\n|\r?\n)++").fullmatch
+
+
+class ChatReplies(Replies):
+    def outcome(self, reply: Json) -> Outcome:
+        note_completion(outcome := Outcome(), reply)
+        if outcome.stop_reason or reply.get("choices"):
+            note_end(outcome)
+        return outcome
+
+    def text(self, reply: Json) -> str:
+        return "".join(joined_text(message.get("content")) for message in _messages_in(reply)[:1])
+
+    def uses_tools(self, reply: Json) -> bool:
+        return any(
+            message.get("tool_calls") or message.get("function_call") for message in _messages_in(reply)
+        )
+
+    def open_stream(self, *, hides_usage: bool = False) -> StreamReader:
+        return _ChatStream(hide_usage=hides_usage)
+
+    def error(self, status: int, message: str) -> Json:
+        return chat_error(status, message)
+
+    def error_event(self, message: str) -> bytes:
+        return data_event(chat_error(502, message))
+
+    def reissued(self, reply: Json, request_id: str, *, with_thinking: bool) -> Json:
+        for message in [] if with_thinking else _messages_in(reply):
+            for name in THINKING_FIELDS:
+                message.pop(name, None)
+        reply.pop("timings", None)  # llama.cpp's own token counts.
+        usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)
+        return reply | {"id": f"chatcmpl-{request_id}", "usage": usage}
+
+    def folded(self, events: list[Json]) -> Json:
+        return _fold_chat(events)
+
+    def unfolded(self, reply: Json, *, with_usage: bool) -> Iterator[bytes]:
+        yield from map(data_event, _chat_chunks(reply, with_usage))
+        yield DONE
+
+
+def chat_error(status: int, message: str) -> Json:
+    return {"error": {"message": message, "type": error_type(status), "param": None, "code": None}}
+
+
+def _messages_in(reply: Json) -> list[Json]:
+    return [as_object(choice.get("message")) for choice in as_objects(reply.get("choices"))]
+
+
+def note_completion(outcome: Outcome, completion: Json) -> None:
+    """A Chat reply or chunk."""
+    note_shared(outcome, completion, cache_is_inside_input=True)
+    for choice in as_objects(completion.get("choices")):
+        message = as_object(choice.get("message") or choice.get("delta"))
+        for detail in as_objects(message.get("reasoning_details") or message.get("thinking_blocks")):
+            note_signature(outcome, detail)
+        if message.get("refusal"):
+            note_stop(outcome, "refusal")
+        if message.get("tool_calls"):  # Some servers say "stop" after a tool call.
+            note_stop(outcome, "tool_calls")
+        note_stop(outcome, "error" if choice.get("error") else choice.get("finish_reason"))
+
+
+class _Continuation(msgspec.Struct, gc=False):
+    """More of a tool call's arguments, or of the thinking."""
+
+    id: None = None
+    signature: Literal[""] | None = None
+    data: None = None
+
+
+class _OrdinaryDelta(msgspec.Struct, gc=False):
+    refusal: None = None
+    tool_calls: tuple[_Continuation, ...] | None = None
+    reasoning_details: tuple[_Continuation, ...] | None = None
+    thinking_blocks: tuple[_Continuation, ...] | None = None
+
+
+class _OrdinaryChoice(msgspec.Struct, gc=False):
+    delta: _OrdinaryDelta
+    finish_reason: None = None
+    error: None = None
+
+
+class _OrdinaryChunk(msgspec.Struct, gc=False):
+    """Decodes only from a Chat chunk that says nothing about the outcome."""
+
+    choices: tuple[_OrdinaryChoice]
+    usage: None = None
+    error: None = None
+
+
+_decode_ordinary = msgspec.json.Decoder(_OrdinaryChunk).decode
+
+
+class _ChatStream(StreamReader):
+    def __init__(self, *, hide_usage: bool) -> None:
+        super().__init__()
+        self._hide_usage = hide_usage
+        self._started = False  # The first chunk is always read: it names the provider.
+        self._finished = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not self._unfinished and self._is_ordinary(chunk):
+            return chunk
+        events = take_events(self._unfinished, chunk)
+        shown = [event for event in events if self._is_ordinary(event) or self._note(event)]
+        if not self._hide_usage:
+            return chunk
+        # Half an event waits, as it may be the usage chunk. A keep-alive comment never does.
+        if chunk.endswith(b"\n") and len(self._unfinished) <= len(chunk) and _only_comments(self._unfinished):
+            shown.append(self._take_rest())
+        return b"".join(shown)
+
+    def finish(self) -> bytes:
+        rest = self._take_rest()
+        shown = self._note(rest)
+        if self._finished:  # Not every server sends [DONE].
+            note_end(self.outcome)
+        return rest if self._hide_usage and shown else b""
+
+    def _is_ordinary(self, event: bytes) -> bool:
+        if not (self._started and event[:5] == b"data:" and event.endswith((b"\n\n", b"\n\r\n"))):
+            return False
+        try:
+            _decode_ordinary(event[5:])
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    def _note(self, event: bytes) -> bool:
+        """Returns whether a client that did not ask for usage should see the event."""
+        data = event_data(event)
+        if data == b"[DONE]":
+            note_end(self.outcome)
+            return True
+        chunk = parse(data) if data else {}
+        for choice in as_objects(chunk.get("choices")):
+            self._started = True
+            self._finished |= bool(choice.get("finish_reason"))
+        note_completion(self.outcome, chunk)
+        return not chunk.get("usage") or bool(chunk.get("choices") or chunk.get("error"))
+
+
+def _fold_chat(chunks: list[Json]) -> Json:
+    reply = _merge(chunks) | {"object": "chat.completion"}
+    reply.pop("obfuscation", None)
+    for choice in as_objects(reply.get("choices")):
+        message = choice["message"] = {"role": "assistant", "content": None} | as_object(
+            choice.pop("delta", None)
+        )
+        for call in as_objects(message.get("tool_calls")):
+            call.pop("index", None)
+            message["content"] = message["content"] or None
+        if not choice.get("finish_reason"):
+            raise Unfoldable
+    return reply
+
+
+def _merge(fragments: list[Json]) -> Json:
+    """Text is joined, objects merge, list entries merge by `index`, and otherwise the last value wins."""
+    columns: defaultdict[str, list[Any]] = defaultdict(list)
+    for fragment in fragments:
+        for key, value in fragment.items():
+            if value is not None:
+                columns[key].append(value)
+    merged: Json = {}
+    for key, values in columns.items():
+        kinds = set(map(type, values))
+        if kinds == {dict}:
+            merged[key] = _merge(values)
+        elif kinds == {list}:
+            # Some hosts repeat a top-level list, such as citations, in every chunk.
+            merged[key] = (
+                values[-1] if key == "citations" else _merge_entries([x for run in values for x in run])
+            )
+        elif key in _CHAT_TEXT_FIELDS:
+            if kinds != {str}:
+                raise Unfoldable
+            merged[key] = "".join(values)
+        else:
+            merged[key] = next(filter(None, reversed(values)), values[-1])
+    return merged
+
+
+def _merge_entries(entries: list[Any]) -> list[Any]:
+    if not all(isinstance(entry, dict) and ("index" in entry or "delta" in entry) for entry in entries):
+        return entries
+    groups: defaultdict[int, list[Json]] = defaultdict(list)
+    for entry in entries:
+        groups[as_count(entry.get("index"))].append(entry)
+    if any(len({as_text(entry.get("type")) for entry in group} - {""}) > 1 for group in groups.values()):
+        raise Unfoldable
+    return [_merge(groups[index]) | {"index": index} for index in sorted(groups)]
+
+
+def _chat_chunks(reply: Json, include_usage: bool) -> Iterator[Json]:
+    envelope = {key: value for key, value in reply.items() if key not in ("choices", "usage")}
+    envelope["object"] = "chat.completion.chunk"
+    for index, choice in enumerate(as_objects(reply.get("choices"))):
+        delta = as_object(choice.pop("message", None))
+        for key in ("tool_calls", "reasoning_details"):
+            if delta.get(key):
+                delta[key] = [entry | {"index": at} for at, entry in enumerate(as_objects(delta[key]))]
+        said = {
+            "index": index,
+            "delta": delta,
+            "logprobs": choice.pop("logprobs", None),
+            "finish_reason": None,
+        }
+        yield envelope | {"choices": [said]}
+        yield envelope | {"choices": [choice | {"index": index, "delta": {}}]}
+    if include_usage and reply.get("usage"):
+        yield envelope | {"choices": [], "usage": reply["usage"]}

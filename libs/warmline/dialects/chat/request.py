@@ -1,0 +1,111 @@
+"""A Chat request."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import ClassVar, Self
+
+from warmline.dialects.base import described, json_in, role_of
+from warmline.dialects.chat.reply import THINKING_FIELDS
+from warmline.dialects.prompt import SYSTEM_ROLES, Prompt, forces_a_tool, model_in, objects_in
+from warmline.dialects.shapes import as_object, as_objects
+from warmline.jsonio import Json, dumps
+from warmline.models.profiles import ModelProfile
+from warmline.prompt.blocks import Kind
+from warmline.v1.common_pb2 import Conversation
+
+
+class ChatPrompt(Prompt):
+    KINDS: ClassVar[Mapping[str, Kind]] = {
+        "text": "text",
+        "file": "document",
+        "document": "document",
+        "thinking": "thinking",
+        "redacted_thinking": "thinking",
+    }
+    MARKABLE = frozenset({"text", "image_url", "file", "input_audio"})
+    SECTIONS = ("tools", "messages")
+    SETTINGS = ("tool_choice", "thinking", "reasoning", "reasoning_effort", "response_format")
+    LIMITS = ("max_tokens", "max_completion_tokens")
+
+    @classmethod
+    def read(cls, fields: Json, path: str = "") -> Self:
+        messages = objects_in(fields, "messages", required=True)
+        system = list(takewhile(lambda message: message.get("role") in SYSTEM_ROLES, messages))
+        return cls(model_in(fields), fields, objects_in(fields, "tools"), system, messages[len(system) :])
+
+    @classmethod
+    def from_typed(cls, conversation: Conversation) -> Json:
+        persona = conversation.persona
+        messages: list[Json] = [{"role": "system", "content": persona}] if persona.strip() else []
+        for turn in conversation.history:
+            messages += (
+                {"role": "tool", "tool_call_id": each.call_id, "content": each.text}
+                for each in turn.tool_results
+            )
+            if calls := [
+                tool_call(each.id, each.name, dumps(json_in(each, "input_json")).decode())
+                for each in turn.tool_calls
+            ]:
+                messages.append({"role": "assistant", "content": turn.text or None, "tool_calls": calls})
+            elif turn.text.strip():
+                messages.append({"role": role_of(turn), "content": turn.text})
+        tools = [
+            {"type": "function", "function": described(tool, "parameters")} for tool in conversation.tools
+        ]
+        return ({"tools": tools} if tools else {}) | {"messages": messages}
+
+    def document(self) -> Json:
+        fields = self.fields | {"tools": self.tools} if self.tools else self.fields
+        messages = self.system + self.messages
+        return fields | {"messages": messages} if messages or "messages" in fields else fields
+
+    @property
+    def traits(self) -> Json:
+        has_format = as_object(self.fields.get("response_format")).get("type") not in (None, "text")
+        return {"wants_data": has_format or forces_a_tool(self.fields.get("tool_choice"))}
+
+    @property
+    def wants_streamed_usage(self) -> bool:
+        return bool(as_object(self.fields.get("stream_options")).get("include_usage"))
+
+    def asking_for_usage(self) -> Self:
+        options = self.fields.get("stream_options") or {}
+        if not self.is_streamed or self.wants_streamed_usage or not isinstance(options, dict):
+            return self
+        return self.with_(fields=self.fields | {"stream_options": options | {"include_usage": True}})
+
+    def limit_field(self, profile: ModelProfile) -> str:
+        return "max_completion_tokens" if profile.limits_completion else "max_tokens"
+
+    def shortest_limits(self, profile: ModelProfile) -> Sequence[int]:
+        """For some models the host derives a thinking budget from the limit."""
+        is_derived = self.outline.traits.thinks and profile.takes_markers and not profile.adaptive_thinking
+        return () if is_derived else super().shortest_limits(profile)
+
+    def say(self, role: str, content: str | list[Json]) -> Json:
+        """A host whose replies carry `reasoning_content` may demand it of every one."""
+        needs_reasoning = role == "assistant" and any("reasoning_content" in each for each in self.messages)
+        return super().say(role, content) | ({"reasoning_content": ""} if needs_reasoning else {})
+
+    def kind_of_details(self, details: Json) -> Kind:
+        if "tool_calls" in details or "function_call" in details:
+            return "call"
+        return "thinking" if details and details.keys() <= set(THINKING_FIELDS) else "details"
+
+    def thinking_in(self, message: Json) -> list[Json]:
+        signed = message.get("reasoning_details") or message.get("thinking_blocks")
+        return as_objects(signed) or super().thinking_in(message)
+
+    def without_thinking(self, message: Json) -> Json | None:
+        return super().without_thinking(
+            {name: value for name, value in message.items() if name not in THINKING_FIELDS}
+        )
+
+    def words_in(self, message: Json) -> Iterator[str]:
+        yield from super().words_in(message)
+        for call in as_objects(message.get("tool_calls")):
+            yield f"[called {dumps(call.get('function')).decode()}]"
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,151 @@
+"""A Messages request."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from msgspec.structs import replace
+
+from warmline.dialects.base import described, json_in, role_of
+from warmline.dialects.prompt import Prompt, forces_a_tool, marker_of, model_in, objects_in, without_marker
+from warmline.dialects.shapes import as_object, as_objects, as_text
+from warmline.jsonio import Json, dumps_long
+from warmline.models.profiles import ModelProfile
+from warmline.prompt.blocks import Block, Kind
+from warmline.prompt.edits import Edits
+from warmline.v1.common_pb2 import Conversation, Turn
+
+SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
+DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
+
+_SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)')
+_RESULT_OVERHEAD_TOKENS = 10
+
+
+class MessagesPrompt(Prompt):
+    KINDS: ClassVar[Mapping[str, Kind]] = {
+        "text": "text",
+        "thinking": "thinking",
+        "redacted_thinking": "thinking",
+        "tool_use": "call",
+        "tool_result": "result",
+        "document": "document",
+    }
+    MARKABLE = frozenset({"text", "image", "document", "search_result", "tool_use", "tool_result"})
+    SECTIONS = ("tools", "system", "messages")
+    SETTINGS = ("tool_choice", "thinking", "output_config")
+    LIMITS = ("max_tokens",)
+
+    @classmethod
+    def read(cls, fields: Json, path: str = "") -> Self:
+        system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
+        messages = objects_in(fields, "messages", required=True)
+        return cls(model_in(fields), fields, objects_in(fields, "tools"), system, messages)
+
+    @classmethod
+    def from_typed(cls, conversation: Conversation) -> Json:
+        sections = {
+            "tools": [described(tool, "input_schema") for tool in conversation.tools],
+            "system": [{"type": "text", "text": conversation.persona}]
+            if conversation.persona.strip()
+            else [],
+            "messages": [
+                {"role": role_of(turn), "content": _typed_parts(turn)} for turn in conversation.history
+            ],
+        }
+        return {name: section for name, section in sections.items() if section}
+
+    def document(self) -> Json:
+        fields = self.fields | {"tools": self.tools} if self.tools else dict(self.fields)
+        if self.system:
+            fields["system"] = self.system[0]["content"]
+        elif fields.get("system"):
+            del fields["system"]
+        return fields | {"messages": self.messages}
+
+    @property
+    def traits(self) -> Json:
+        user = as_text(as_object(self.fields.get("metadata")).get("user_id"))
+        found = _SESSION_IN_USER_ID.search(user)
+        return {
+            **({"session": found[1] or found[2], "end_user": user.replace(found[0], "")} if found else {}),
+            "wants_data": self._wants_data,
+            "is_partial": bool(self.fields.get("thread")),
+            "takes_notes": not self._awaits_server_tool,
+        }
+
+    def headers_for(self, edits: Edits, headers: Mapping[str, str]) -> dict[str, str]:
+        """The set of betas is part of the cache's key, so one that a conversation has needed stays."""
+        if not (ours := [SCOPED_BETA] * edits.scopes_notes + [DROP_BLOCK_BETA] * edits.drops_thinking):
+            return {}
+        theirs = map(str.strip, headers.get("anthropic-beta", "").split(","))
+        return {"anthropic-beta": ",".join(dict.fromkeys(filter(None, [*theirs, *ours])))}
+
+    def dropping_thinking(self) -> Json:
+        thinking = as_object(self.fields.get("thinking")) or {"type": "adaptive"}
+        binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        return self.fields | {"thinking": thinking | binding}
+
+    def shortest_limits(self, profile: ModelProfile) -> Sequence[int]:
+        return () if self.thinking_budget else (1,) if self._wants_data else (0, 1)
+
+    def blocks_of(self, messages: Sequence[Json]) -> list[Block]:
+        """The model never reads a call that its code made, nor the result, and they take no marker."""
+        blocks = super().blocks_of(messages)
+        if not any("allowed_callers" in tool for tool in self.tools):
+            return blocks
+        unread: set[str] = set()
+        for at, block in enumerate(blocks):
+            if block.kind in ("call", "result"):
+                part = self.parts_of(messages[block.message])[block.part]
+                if as_object(part.get("caller")).get("type") not in (None, "direct"):
+                    unread.add(as_text(part.get("id")))
+                if as_text(part.get("id") or part.get("tool_use_id")) in unread:
+                    blocks[at] = replace(block, takes_marker=False)
+        return blocks
+
+    def part_block(self, number: int, at: int, role: str, part: Any) -> Block:
+        if as_object(part).get("type") != "tool_result":
+            return super().part_block(number, at, role, part)
+        inner = as_objects(self.parts_of(part))
+        bare = without_marker(part) | {"content": list(map(without_marker, inner))}
+        block, marker = (
+            self.opaque_block(number, at, role, "result", bare, True),
+            max(map(marker_of, [part, *inner])),
+        )
+        return replace(block, marker=marker) if marker else block
+
+    def tokens_of(self, part: Json, size: int) -> int:
+        if part.get("type") != "tool_result":
+            return super().tokens_of(part, size)
+        inner = as_objects(self.parts_of(part))
+        return _RESULT_OVERHEAD_TOKENS + sum(self.tokens_of(each, len(dumps_long(each))) for each in inner)
+
+    @property
+    def _wants_data(self) -> bool:
+        has_format = as_object(self.fields.get("output_config")).get("format") or self.fields.get(
+            "output_format"
+        )
+        return bool(has_format) or forces_a_tool(self.fields.get("tool_choice"))
+
+    @property
+    def _awaits_server_tool(self) -> bool:
+        """While the provider's own tool call is open, the next message may hold only results."""
+        parts = [part for message in self.messages[-3:] for part in as_objects(message.get("content"))]
+        answered = {as_text(part.get("tool_use_id")) for part in parts}
+        calls = (part for part in parts if part.get("type") in ("server_tool_use", "mcp_tool_use"))
+        return any(as_text(call.get("id")) not in answered for call in calls)
+
+
+def _typed_parts(turn: Turn) -> list[Json]:
+    return [
+        *(
+            {"type": "tool_result", "tool_use_id": each.call_id, "content": each.text}
+            for each in turn.tool_results
+        ),
+        *([{"type": "text", "text": turn.text}] if turn.text.strip() else []),
+        *(
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": json_in(call, "input_json")}
+            for call in turn.tool_calls
+        ),
+    ]

@@ -1,0 +1,163 @@
+"""Writes edits into a prompt. Whatever they do not name keeps its bytes and its order."""
+
+from collections.abc import Sequence
+
+from warmline.dialects.prompt import ATTRIBUTION, MARKER_FIELDS, Prompt, without_marker
+from warmline.dialects.shapes import as_object
+from warmline.jsonio import Json
+from warmline.prompt.edits import ADDED, NO_EDITS, Edits, Mark
+from warmline.prompt.notes import Note
+from warmline.v1.common_pb2 import TTL_1H
+
+
+def write(prompt: Prompt, edits: Edits) -> Prompt:
+    if edits == NO_EDITS:
+        return prompt
+    fields = prompt.dropping_thinking() if edits.drops_thinking else prompt.fields
+    if edits.replaces_automatic_marker:
+        fields = without_marker(fields)
+    if edits.marker_style == "breakpoint" and not prompt.outline.marks_itself:
+        options = {"mode": "explicit"} | as_object(fields.get("prompt_cache_options"))
+        fields = fields | {"prompt_cache_options": options}
+    system, messages = _system(prompt, edits), _history(prompt, edits)
+    if edits.marker_style == "lifetime":
+        system, messages = _in_block_form(prompt, system), _in_block_form(prompt, messages)
+    return prompt.with_(fields=fields, tools=_tools(prompt, edits), system=system, messages=messages)
+
+
+def without_attribution(prompt: Prompt) -> Prompt:
+    """To any vendor but Anthropic that line is prompt text, and changes ahead of all that can be cached."""
+    text = prompt.text_of(prompt.system_blocks[0], prompt.system) if prompt.system else ""
+    if not text.startswith(ATTRIBUTION):
+        return prompt
+    return write(prompt, Edits(texts={0: text.partition("\n")[2].lstrip("\n")}))
+
+
+def _tools(prompt: Prompt, edits: Edits) -> list[Json]:
+    marked = {mark.message: _marker(edits, mark) for mark in edits.marks if mark.section == "tools"}
+    if not (marked or edits.tool_order):
+        return prompt.tools
+    tools, order = list(prompt.tools), edits.tool_order or list(marked)
+    for place, number in zip(sorted(order) if edits.tool_order else order, order, strict=True):
+        tools[place] = (
+            without_marker(prompt.tools[number]) | _marker_on(prompt.tools[place]) | marked.get(number, {})
+        )
+    return tools
+
+
+def _system(prompt: Prompt, edits: Edits) -> list[Json]:
+    system = _marked(prompt, prompt.system, edits, "system")
+    texts = {
+        (prompt.system_blocks[number].message, prompt.system_blocks[number].part): text
+        for number, text in edits.texts.items()
+    }
+    if texts:
+        rewritten = (_with_texts(prompt, message, number, texts) for number, message in enumerate(system))
+        system = list(filter(None, rewritten))
+    if not edits.added:
+        return system
+    marked = {mark.part: _marker(edits, mark) for mark in edits.marks if mark.message == ADDED}
+    added = [prompt.text_part(text) | marked.get(number, {}) for number, text in enumerate(edits.added)]
+    if not system:
+        return [prompt.say("system", edits.added[0] if edits.keeps_strings and not marked else added)]
+    *earlier, last = system  # They join the last message, since some chat templates take only one.
+    return [*earlier, prompt.with_parts(last, prompt.parts_of(last) + added)]
+
+
+def _with_texts(prompt: Prompt, message: Json, number: int, texts: dict[tuple[int, int], str]) -> Json | None:
+    """An emptied part goes, and its marker falls to the one before."""
+    parts: list[Json] = []
+    for position, part in enumerate(prompt.parts_of(message)):
+        if (text := texts.get((number, position))) != "":
+            parts.append(part if text is None else part | {"text": text})
+        elif parts:
+            parts[-1] = _marker_on(part) | parts[-1]
+    if parts and isinstance(message.get(prompt.CONTENT), str):
+        return message | {prompt.CONTENT: parts[0]["text"]}
+    return prompt.with_parts(message, parts) if parts else None
+
+
+def _history(prompt: Prompt, edits: Edits) -> list[Json]:
+    messages = _marked(prompt, prompt.messages, edits, "history")
+    inserted: dict[int, list[Json]] = {}
+    for after, notes in edits.notes.items():
+        if after not in edits.left_out:
+            _add_notes(prompt, messages, inserted, after, notes, edits.keeps_strings)
+    if not (inserted or edits.left_out or edits.thinking_stripped_before):
+        return messages
+    history: list[Json] = []
+    for number, message in enumerate(messages):
+        if number not in edits.left_out:
+            kept = prompt.without_thinking(message) if number < edits.thinking_stripped_before else message
+            history += [kept] if kept is not None else []
+        history += inserted.get(number, ())
+    return history
+
+
+def _add_notes(
+    prompt: Prompt,
+    messages: list[Json],
+    inserted: dict[int, list[Json]],
+    after: int,
+    notes: Sequence[Note],
+    keeps_strings: bool,
+) -> None:
+    """Notes follow any tool results, so that they never part a call from its result."""
+    last = after
+    while last + 1 < len(messages) and prompt.role_of(messages[last + 1]) == "system":
+        last += 1
+    for note in sorted(notes, key=lambda note: note.as_system):
+        content = note.text if keeps_strings else [prompt.text_part(note.text)]
+        if note.as_system:
+            scope = {"clear_at": "next_user_message"} if note.scoped else {}
+            inserted.setdefault(last, []).append(prompt.say("system", content) | scope)
+        elif prompt.role_of(messages[after]) != "tool":
+            messages[after] = _joined(prompt, messages[after], note, keeps_strings)
+        elif after in inserted:
+            inserted[after][0] = _joined(prompt, inserted[after][0], note, keeps_strings)
+        else:
+            inserted[after] = [prompt.say("user", content)]
+
+
+def _joined(prompt: Prompt, message: Json, note: Note, keeps_strings: bool) -> Json:
+    """One message, since some chat templates refuse two in a row from the user."""
+    if keeps_strings and isinstance(words := message.get(prompt.CONTENT), str):
+        return message | {
+            prompt.CONTENT: "\n\n".join([note.text, words] if note.leading else [words, note.text])
+        }
+    parts, added = prompt.parts_of(message), prompt.text_part(note.text)
+    leads = note.leading and not any(block.is_result for block in prompt.message_blocks(0, message))
+    return prompt.with_parts(message, [added, *parts] if leads else [*parts, added])
+
+
+def _marked(prompt: Prompt, messages: Sequence[Json], edits: Edits, section: str) -> list[Json]:
+    marked = list(messages)
+    for mark in edits.marks:
+        if mark.section == section and mark.message != ADDED:
+            parts = list(prompt.parts_of(marked[mark.message]))
+            part = parts[mark.part] = parts[mark.part] | _marker(edits, mark)
+            if isinstance(inner := part.get("content"), list):  # A tool's result may hold the client's own.
+                part["content"] = [without_marker(each) if type(each) is dict else each for each in inner]
+            marked[mark.message] = prompt.with_parts(marked[mark.message], parts)
+    return marked
+
+
+def _in_block_form(prompt: Prompt, messages: Sequence[Json]) -> list[Json]:
+    """A string and its one block mean the same, but only one form is sure to hash alike every turn."""
+    kind = prompt.TEXT
+    return [
+        {**message, "content": [{"type": kind, "text": content}]}
+        if type(content := message.get("content")) is str and content
+        else message
+        for message in messages
+    ]
+
+
+def _marker(edits: Edits, mark: Mark) -> Json:
+    if edits.marker_style == "breakpoint":
+        return {"prompt_cache_breakpoint": {"mode": "explicit"}}
+    return {"cache_control": {"type": "ephemeral"} | ({"ttl": "1h"} if mark.ttl == TTL_1H else {})}
+
+
+def _marker_on(part: Json) -> Json:
+    return {name: part[name] for name in MARKER_FIELDS if name in part}

@@ -1,0 +1,99 @@
+"""All that the services need to know of a request. Of its text, only the system's is here."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from operator import attrgetter
+
+import msgspec
+from propcache.api import cached_property
+
+from warmline.errors import InvalidRequest
+from warmline.prompt.blocks import Block, text_block, tokens_in
+from warmline.prompt.notes import GO_ON
+from warmline.v1.common_pb2 import TTL_UNSPECIFIED, Ttl
+
+_MARKER = attrgetter("marker")
+_GO_ON = text_block(0, 0, "user", GO_ON).digest
+
+
+class Traits(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=False):
+    """What a request's other fields say, whatever its wire format."""
+
+    settings: int = 0  # A hash of the fields that a cached history depends on.
+    marker: Ttl.ValueType = TTL_UNSPECIFIED  # The client's marker for "the last block".
+    session: str = ""
+    end_user: str = ""
+    opening: str = ""  # The first words of the first message.
+    anchor: bytes = b""  # An early block's loose digest, which outlasts any change of white space.
+    thinks: bool = False
+    wants_data: bool = False  # A format or a tool is forced, so the reply is no prose.
+    wants_no_reply: bool = False
+    is_partial: bool = False  # The provider holds part of the prompt.
+    is_kept: bool = False  # It keeps the reply, for a later request to go on from.
+    manages_context: bool = False  # The client has the provider shorten the history.
+    names_backend: bool = False
+    takes_notes: bool = True
+
+
+class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
+    model: str
+    tools: list[Block]
+    system: list[Block]
+    history: list[Block]  # Every message has at least one.
+    tool_names: list[str]
+    texts: list[str]  # Of each system block; empty for one that is no text, or must stay as it is.
+    signatures: dict[int, str]  # Of each reply's first thinking, by message.
+    traits: Traits
+
+    @staticmethod
+    def unpack(data: bytes) -> "Outline":
+        try:
+            return _decoder.decode(data)
+        except msgspec.DecodeError:
+            raise InvalidRequest("outline: not one that this version wrote") from None
+
+    @cached_property
+    def packed(self) -> bytes:
+        return _encoder.encode(self)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return self.tools + self.system + self.history
+
+    @cached_property
+    def tokens(self) -> int:
+        return tokens_in(self.blocks)
+
+    @cached_property
+    def marks_itself(self) -> bool:
+        return bool(self.traits.marker) or any(map(_MARKER, self.blocks))
+
+    @property
+    def messages(self) -> int:
+        return self.history[-1].message + 1 if self.history else 0
+
+    @property
+    def said(self) -> list[Block]:
+        """The history, less the turn that translation puts after a prefill."""
+        history = self.history
+        is_added = len(history) > 1 and history[-1].digest == _GO_ON and history[-2].role == "assistant"
+        return history[:-1] if is_added else history
+
+    @property
+    def in_tool_round(self) -> bool:
+        newest = newest_input(history := self.said)
+        since = takewhile(lambda block: newest is not None and block.message >= newest, reversed(history))
+        return any(block.is_result for block in since)
+
+    def note_place(self, *, user_after_tool: bool = True) -> int | None:
+        """The message that this turn's notes follow; `None` if nothing may be added there."""
+        return newest_input(self.said, with_tools=user_after_tool) if self.traits.takes_notes else None
+
+
+def newest_input(history: Sequence[Block], *, with_tools: bool = True) -> int | None:
+    """The last message that the user, or a tool, wrote."""
+    roles = ("user", "tool") if with_tools else ("user",)
+    return next((block.message for block in reversed(history) if block.role in roles), None)
+
+
+_encoder, _decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Outline)

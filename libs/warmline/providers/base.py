@@ -1,0 +1,134 @@
+"""A provider: its facts, and what follows from them. One that needs more than facts has a subclass."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from warmline.dialects import Dialect, Prompt, dialect_of
+from warmline.dialects.shapes import as_object
+from warmline.jsonio import Json
+from warmline.models.profiles import ModelProfile, profile_for
+from warmline.prompt.edits import MarkerStyle
+from warmline.providers import refusals
+from warmline.v1.common_pb2 import Route
+
+_HEADER = "header:"
+
+
+class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    module: str = ""  # In this package, if the facts are not enough. It names its class `PROVIDER`.
+    hosts: tuple[str, ...] = ()  # Wildcards work.
+    base_path: str = "/v1"
+    key_prefix: str = ""  # A key that starts so can only be this provider's.
+    key_header: dict[str, str] = {}  # By dialect. Unset: those that relays read.
+    mode: str = ""  # Unset: by the request's dialect.
+    dialects: tuple[str, ...] = ()  # That the mode speaks, its own first.
+    speaks_only: str = ""
+    self_hosted: bool = False
+    usual_model: str = ""  # For `warmline doctor` to try.
+
+    markers: Literal["all", "charged", "none"] = "none"  # Which models get them: "charged" for their writes.
+    openai_cache_fields: bool = False
+    renames_claude: bool = False  # A name that tells nothing is taken for Claude's.
+    keeps_strings: bool = False
+    system_messages: tuple[str, ...] = ()  # The dialects in which they are honoured in mid-conversation.
+    reports_usage: bool = False  # In streams, unasked.
+
+    pin: str = ""  # The field, or "header:NAME", that keeps a conversation on one backend.
+    pin_in: dict[str, str] = {}  # Where a dialect has another.
+    other_pins: tuple[str, ...] = ()  # With these a client pins for itself, too.
+    pins_tenant: bool = False  # So that its conversations share BP1.
+    routes_by_opening: bool = False
+
+
+class Pin(msgspec.Struct, frozen=True, gc=False):
+    """Whom a call is for, in words that tell an upstream nothing."""
+
+    tenant: str
+    session: str = ""
+    backend: str = ""  # Behind a provider that has many, the one that has the conversation's cache.
+
+
+class Call(msgspec.Struct, frozen=True, gc=False):
+    """Ready to send, but for its signature: a token expires, so none is kept."""
+
+    url: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class Provider:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+
+    def profile(self, model: str) -> ModelProfile:
+        """A needless marker costs nothing, and a missing one the whole saving."""
+        profile = profile_for(model)
+        return profile_for("claude") if profile.family == "other" and self.facts.renames_claude else profile
+
+    def marker_style(self, dialect: Dialect, profile: ModelProfile, *, openai_fields: bool) -> MarkerStyle:
+        style: MarkerStyle = ""
+        if self.facts.markers == "all" or (self.facts.markers == "charged" and profile.charges_writes):
+            style = "lifetime"
+        elif openai_fields and profile.charges_writes and not profile.takes_markers:
+            style = "breakpoint"
+        return style if style in dialect.marker_styles else ""
+
+    def holds_for_an_hour(self, *, knows_backend: bool) -> bool:
+        """Whether a pin lasts long enough to find an hour's entry again."""
+        return True
+
+    def pinned(
+        self, route: Route, prompt: Prompt, headers: Mapping[str, str], pin: Pin
+    ) -> tuple[Prompt, dict[str, str], str]:
+        """The prompt, headers to add, and the pin in force. The client's wins, then the configured one."""
+        place = self.facts.pin_in.get(dialect_of(route.dialect).name, self.facts.pin)
+        place = place or ("prompt_cache_key" if route.openai_cache_fields else "")
+        for each in (place, *self.facts.other_pins):
+            if own := _value_at(each, prompt.fields, headers):
+                return prompt, {}, str(own)
+        if not (place and (value := route.pin or (pin.tenant if self.facts.pins_tenant else pin.session))):
+            return prompt, {}, ""
+        if place.startswith(_HEADER):
+            return prompt, {place.removeprefix(_HEADER): value}, value
+        name, _, inner = place.partition(".")
+        if not isinstance(outer := prompt.fields.get(name) or {}, dict):
+            return prompt, {}, ""
+        return (
+            prompt.with_(fields=prompt.fields | {name: outer | {inner: value} if inner else value}),
+            {},
+            value,
+        )
+
+    def prepare(self, route: Route, prompt: Prompt, headers: Mapping[str, str], query: str = "") -> Call:
+        """A prompt that was read from a prepared call can be prepared again."""
+        return Call(
+            with_query(route.url, query), {**dialect_of(route.dialect).headers, **headers}, prompt.body
+        )
+
+    def key_headers(self, key: str, dialect: Dialect) -> dict[str, str]:
+        names = [own] if (own := self.facts.key_header.get(dialect.name)) else dialect.key_headers
+        return {name: f"Bearer {key}" if name == "authorization" else key for name in names if key}
+
+    async def sign(self, call: Call, credentials: Mapping[str, str]) -> Call:
+        return Call(call.url, {**call.headers, **credentials}, call.body)
+
+    def classify(self, status: int, body: bytes) -> refusals.Refusal | None:
+        return refusals.classify(status, body)
+
+
+def salted(fields: Json, tenant_pin: str) -> Json:
+    """Keeps a tenant's prompts apart from all others in a self-hosted server's cache."""
+    return fields | {"cache_salt": tenant_pin + str(fields.get("cache_salt") or "").removeprefix(tenant_pin)}
+
+
+def with_query(url: str, query: str) -> str:
+    return f"{url}{'&' if '?' in url else '?'}{query}" if query else url
+
+
+def _value_at(place: str, fields: Json, headers: Mapping[str, str]) -> Any:
+    if place.startswith(_HEADER):
+        return headers.get(place.removeprefix(_HEADER))
+    name, _, inner = place.partition(".")
+    return as_object(fields.get(name)).get(inner) if inner else fields.get(name)

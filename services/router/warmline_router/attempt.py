@@ -1,0 +1,179 @@
+"""One try at a request, made for one upstream and never changed. A retry or a failover makes its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from warmline.dialects import Outcome, Translation
+from warmline.errors import Unavailable
+from warmline.prompt.blocks import tokens_in
+from warmline.prompt.edits import NO_EDITS, Edits, unpack_edits, with_notes, with_system_added
+from warmline.prompt.notes import Note, fenced
+from warmline.prompt.outline import Outline
+from warmline.providers import Call, Refusal
+from warmline.upstreams.calls import pin_for, with_salt, written
+from warmline.upstreams.client import Reply
+from warmline.upstreams.resolving import Target
+from warmline.v1 import common_pb2 as pb
+from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_UNSPECIFIED, AssembleResponse, Unbind
+from warmline.v1.summarizer_pb2 import GetContextResponse
+from warmline_router.request import Request
+from warmline_router.sending.headers import credentials_for
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """How much of what Warmline would do this upstream is thought to take."""
+
+    max_ttl: pb.Ttl.ValueType = pb.TTL_1H
+    unbind: Unbind.ValueType = UNBIND_UNSPECIFIED
+    unedited: bool = False  # The client's own request, translated if need be.
+    unsalted: bool = False
+
+    def __str__(self) -> str:
+        if self.unbind:
+            return "dropping bound thinking"
+        if self.unedited:
+            return "sending the client's own request"
+        return "leaving markers out" if self.max_ttl == pb.TTL_NONE else "marking for 5m"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Choice:
+    """Where an attempt goes, and how it came to."""
+
+    pool: Sequence[Target]
+    target: Target
+    limits: Limits
+    conversation: str = ""  # Whose seat it is. Empty where the whole tenant stays together.
+    tried: frozenset[str] = frozenset()  # The members that could not serve.
+    refusal: Refusal | None = None  # What last lowered the limits.
+
+    @property
+    def route(self) -> pb.Route:
+        route, limits = self.target.route, self.limits
+        if limits.max_ttl != route.max_ttl or limits.unsalted:
+            (route := pb.Route()).CopyFrom(self.target.route)
+            route.max_ttl, route.cache_salt = limits.max_ttl, route.cache_salt and not limits.unsalted
+        return route
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Context:
+    """BP2 and BP3."""
+
+    answer: GetContextResponse = field(default_factory=GetContextResponse)
+    is_from_memory: bool = False  # The summarizer did not answer.
+
+    @property
+    def summary(self) -> pb.AppliedSummary:
+        return self.answer.context.summary
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Attempt:
+    request: Request
+    choice: Choice
+    context: Context
+    layout: AssembleResponse | None  # Under --observe there is one, though it is not sent.
+    call: Call
+    credentials: dict[str, str]
+    translation: Translation
+    edits: Sequence[pb.Edit.ValueType]
+    pin: str
+    is_edited: bool
+    is_streamed: bool
+    we_ask_for_usage: bool
+    client_marked_share: float | None  # How far into a Claude prompt the client's own markers reach.
+
+    @property
+    def target(self) -> Target:
+        return self.choice.target
+
+    @property
+    def session(self) -> str:
+        return self.layout.session if self.layout else self.request.options.session
+
+    @property
+    def sent_layout(self) -> AssembleResponse | None:
+        return None if self.request.is_untouched else self.layout
+
+    @property
+    def has_summary(self) -> bool:
+        return pb.EDIT_APPLIED_SUMMARY in self.edits
+
+
+@dataclass(slots=True, repr=False)
+class Result:
+    """What has come of an attempt so far."""
+
+    status: int = 0
+    reply: Reply | None = None
+    failure: Unavailable | None = None  # Why there is no reply.
+    refusal: Refusal | None = None
+    awaits_summary: bool = False  # The request will fit the model once one has been written.
+    outcome: Outcome = field(default_factory=Outcome)
+    first_byte_seconds: float = 0.0
+
+
+def make_attempt(
+    request: Request, context: Context, choice: Choice, layout: AssembleResponse | None, tenant_pin: str
+) -> Attempt:
+    """Without a `tenant_pin` it is neither pinned nor salted, as for counting tokens."""
+    target, route, spoken = choice.target, choice.route, request.spoken_to(choice.target)
+    is_own = request.is_untouched or choice.limits.unedited
+    prompt, pin = spoken.own if is_own else spoken.prompt, None
+    if layout and not is_own:
+        edits, done = unpack_edits(layout.packed_edits), list(layout.edits)
+        pin = pin_for(tenant_pin, layout.session, layout.backend) if tenant_pin else None
+    else:
+        summary = pb.AppliedSummary() if is_own else context.summary
+        edits, done = (
+            _without_layout(request, choice, summary),
+            [pb.EDIT_APPLIED_SUMMARY] * bool(summary.text),
+        )
+    sent = written(route, prompt, request.passed_headers, edits, pin)
+    done += [pb.EDIT_PINNED] * sent.is_pinned_by_us
+    salted = with_salt(sent.prompt, tenant_pin) if route.cache_salt and tenant_pin else sent.prompt
+    headers = {"content-type": "application/json"} | request.passed_headers | sent.headers
+    return Attempt(
+        request,
+        choice,
+        context,
+        layout,
+        target.provider.prepare(route, salted, headers, request.query),
+        credentials_for(request.caller, request.headers, target, is_translated=spoken.translation.is_needed),
+        spoken.translation,
+        done,
+        sent.pin,
+        is_edited=not is_own and (bool(done) or prompt is not spoken.own),
+        is_streamed=prompt.is_streamed,
+        we_ask_for_usage=prompt.wants_streamed_usage,
+        client_marked_share=_marked_share(spoken.prompt.outline) if target.is_claude else None,
+    )
+
+
+def _without_layout(request: Request, choice: Choice, summary: pb.AppliedSummary) -> Edits:
+    """The least that keeps a request whole, and lets it fit."""
+    if not (request.volatile or summary.text or choice.limits.unbind):
+        return NO_EDITS
+    target = choice.target
+    outline = request.spoken_to(target).prompt.outline
+    edits = Edits(left_out=frozenset(summary.replaced_messages), keeps_strings=True)
+    if choice.limits.unbind == UNBIND_DROP_BLOCK and target.dialect.binds_with_betas:
+        edits = replace(edits, drops_thinking=True)
+    elif choice.limits.unbind:
+        edits = replace(edits, thinking_stripped_before=outline.messages)
+    notes = [Note(text)] if (text := fenced(request.volatile)) else []
+    place = outline.note_place(user_after_tool=target.profile.user_after_tool)
+    return with_notes(with_system_added(edits, outline, [summary.text]), outline, place, notes)
+
+
+def _marked_share(outline: Outline) -> float | None:
+    if not outline.marks_itself:
+        return None
+    if outline.traits.marker or not outline.tokens:
+        return 1
+    last = max(index for index, block in enumerate(outline.blocks) if block.marker)
+    return tokens_in(outline.blocks[: last + 1]) / outline.tokens

@@ -1,0 +1,51 @@
+"""Signs an attempt's call and sends it."""
+
+import logging
+
+from warmline.complaints import Complaints
+from warmline.dialects.shapes import parse
+from warmline.errors import Unavailable
+from warmline.runtime import Runtime
+from warmline_router.admission import Admission
+from warmline_router.attempt import Attempt, Result
+from warmline_router.sending.fan_out import FanOut
+
+log = logging.getLogger(__name__)
+log.addFilter(Complaints())
+
+
+class Sender:
+    def __init__(self, runtime: Runtime, admission: Admission) -> None:
+        self._runtime, self.admission = runtime, admission
+        self._timeout = runtime.settings.router.upstream_timeout_seconds
+        self._fan_out = FanOut(runtime.settings.router.fan_out_seconds)
+
+    async def send(self, attempt: Attempt, result: Result) -> None:
+        """Returns once the upstream has begun to answer, or has refused. `result` says which."""
+        attempt.request.release()
+        async with self._fan_out.in_order(attempt):
+            await self._send(attempt, result, self._timeout)
+        self.admission.note_status(attempt.request.tenant, result.status)
+
+    async def send_and_read(self, attempt: Attempt, timeout: float | None = None) -> Result:
+        """For a call whose reply goes to no client as it comes."""
+        await self._send(attempt, result := Result(), timeout or self._timeout, is_whole=True)
+        if result.reply and not result.failure:
+            result.outcome = attempt.target.dialect.replies.outcome(parse(await result.reply.read()))
+        return result
+
+    async def _send(
+        self, attempt: Attempt, result: Result, timeout: float, *, is_whole: bool = False
+    ) -> None:
+        provider = attempt.target.provider
+        try:
+            call = await provider.sign(attempt.call, attempt.credentials)
+            result.reply = reply = await self._runtime.client.send(
+                call.url, call.headers, call.body, timeout=timeout
+            )
+            result.status = reply.status
+            if is_whole or reply.status >= 400:
+                result.refusal = provider.classify(reply.status, await reply.read())
+        except Unavailable as error:
+            log.warning("No answer from %s: %s", attempt.target.name, error)
+            result.failure = error
