@@ -8,6 +8,7 @@ from tests.support import START, prose
 from warmline.dialects import dialect_of
 from warmline.prompt.clauses import clauses_in, has_lost
 from warmline.providers.refusals import Refusal, classify
+from warmline.v1.common_pb2 import DIALECT_MESSAGES
 from warmline_cli.simulator import Fail
 from warmline_summarizer.summaries.agents import is_agent_loop
 
