@@ -15,8 +15,8 @@ import msgspec
 from propcache.api import cached_property
 from xxhash import xxh3_64_intdigest
 
+from warmline.dialects.fields import MARKER_FIELDS, asks_for_thinking, marker_of, name_of, without_marker
 from warmline.dialects.shapes import as_object, as_objects, as_text
-from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps, dumps_long
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import (
@@ -30,9 +30,8 @@ from warmline.prompt.blocks import (
 )
 from warmline.prompt.edits import Edits
 from warmline.prompt.outline import Outline, Traits
-from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_UNSPECIFIED, Conversation, Ttl
+from warmline.v1.common_pb2 import Conversation
 
-MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint")
 SYSTEM_ROLES = ("system", "developer")
 IMAGE_TOKENS = 1500
 FILE_BYTES_PER_TOKEN = 30  # Encoded pictures and files cost far less than their bytes would as text.
@@ -40,7 +39,6 @@ SHORTEST_REASONING_REPLY = 16
 # Claude Code opens its system prompt with this line. Anthropic removes it, but only if first and alone.
 ATTRIBUTION = "x-anthropic-billing-header:"
 
-_LONGEST_MODEL = 512
 _OPENING_CHARACTERS = 400
 _ANCHOR_BLOCK = 8
 _NOT_DETAILS = frozenset({"role", "content", *MARKER_FIELDS})
@@ -104,7 +102,7 @@ class Prompt(ABC):
             [self.opaque_block(number, 0, "tools", "other", tool, True) for number, tool in tools],
             system,
             history,
-            [_name_of(tool) for _, tool in tools],
+            [name_of(tool) for _, tool in tools],
             ["" if text.startswith(ATTRIBUTION) else text for text in texts],
             {number: signature for number, signature in signatures.items() if signature},
             Traits(**self._usual_traits(history) | self.traits),
@@ -367,50 +365,8 @@ class Prompt(ABC):
             "end_user": "\n".join(str(user) for user in users if user),
             "opening": self.text_of(history[0])[:_OPENING_CHARACTERS] if history else "",
             "anchor": loose_digest(early[-1], self.text_of(early[-1])) if len(early) > 2 else b"",
-            "thinks": _asks_for_thinking(fields),
+            "thinks": asks_for_thinking(fields),
             "wants_no_reply": limit is not None and 0 <= limit <= 1,
             "manages_context": any(map(fields.get, ("context_management", "compaction", "transforms"))),
             "names_backend": bool(as_object(fields.get("provider")).get("order")),
         }
-
-
-def model_in(fields: Json) -> str:
-    """A server with one model needs no name."""
-    if not isinstance(model := fields.get("model") or "", str) or len(model) > _LONGEST_MODEL:
-        raise InvalidRequest(f"model: a string of at most {_LONGEST_MODEL} characters is required")
-    return model
-
-
-def objects_in(fields: Json, name: str, *, required: bool = False) -> list[Json]:
-    value = fields.get(name) if required else fields.get(name) or []
-    if not isinstance(value, list) or not set(map(type, value)) <= {dict}:
-        raise InvalidRequest(f"{name}: a list of objects is required")
-    return value
-
-
-def without_marker(part: Json) -> Json:
-    return {name: value for name, value in part.items() if name not in MARKER_FIELDS}
-
-
-def marker_of(part: Json) -> Ttl.ValueType:
-    if not (marker := part.get("cache_control") or part.get("prompt_cache_breakpoint")):
-        return TTL_UNSPECIFIED
-    return TTL_1H if as_object(marker).get("ttl") == "1h" else TTL_5M
-
-
-def forces_a_tool(choice: object) -> bool:
-    return bool(choice) and (as_object(choice).get("type") or choice) not in ("auto", "none")
-
-
-def _asks_for_thinking(fields: Json) -> bool:
-    match fields.get("thinking") or fields.get("reasoning") or fields.get("reasoning_effort"):
-        case None | "none" | {"type": "disabled"} | {"enabled": False} | {"effort": "none"}:
-            return False
-    return True
-
-
-def _name_of(tool: Json) -> str:
-    match tool:
-        case {"name": str(name)} | {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
-            return name
-    return dumps(tool).decode()

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from warmline.dialects.prompt import ATTRIBUTION, MARKER_FIELDS, Prompt, without_marker
+from warmline.dialects.fields import MARKER_FIELDS, without_marker
+from warmline.dialects.prompt import ATTRIBUTION, Prompt
 from warmline.dialects.shapes import as_object
 from warmline.jsonio import Json
 from warmline.prompt.edits import ADDED, NO_EDITS, Edits, Mark

@@ -21,6 +21,7 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 Method = Callable[[Question, Caller], Awaitable[Answer]]
 
+_STALLED = "it did not answer in time"
 _REST_SECONDS = 5.0
 _BYTES_PER_SECOND = 2_000_000
 _LARGE_BYTES = 1 << 20
@@ -56,7 +57,7 @@ class Peer(Generic[Service]):
         """With a short deadline. Raises."""
         if was_stalled := self._resting_until:
             if time.monotonic() < self._resting_until:
-                raise Unavailable("it is not answering")
+                raise Unavailable(_STALLED)
             self._resting_until = time.monotonic() + _REST_SECONDS
         if size > _LARGE_BYTES:
             await asyncio.sleep(0.001)  # In one process no step waits, so open streams get their turn here.
@@ -65,7 +66,7 @@ class Peer(Generic[Service]):
                 answer = await method(question, caller)
         except (TimeoutError, TimedOut):
             self._resting_until = time.monotonic() + _REST_SECONDS
-            raise TimedOut("it did not answer in time") from None
+            raise TimedOut(_STALLED) from None
         if was_stalled:
             self.end_rest()
         return answer

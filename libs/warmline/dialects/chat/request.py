@@ -6,7 +6,8 @@ from typing import ClassVar, Self
 
 from warmline.dialects.base import described, json_in, role_of
 from warmline.dialects.chat.reply import THINKING_FIELDS
-from warmline.dialects.prompt import SYSTEM_ROLES, Prompt, forces_a_tool, model_in, objects_in
+from warmline.dialects.fields import forces_a_tool, model_in, objects_in
+from warmline.dialects.prompt import SYSTEM_ROLES, Prompt
 from warmline.dialects.shapes import as_object, as_objects
 from warmline.jsonio import Json, dumps
 from warmline.models.profiles import ModelProfile

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from warmline.dialects.base import described, json_in, role_of
-from warmline.dialects.prompt import Prompt, forces_a_tool, marker_of, model_in, objects_in, without_marker
+from warmline.dialects.fields import forces_a_tool, marker_of, model_in, objects_in, without_marker
+from warmline.dialects.prompt import Prompt
 from warmline.dialects.shapes import as_object, as_objects, as_text
 from warmline.jsonio import Json, dumps_long
 from warmline.models.profiles import ModelProfile

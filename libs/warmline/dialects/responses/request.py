@@ -7,14 +7,8 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from warmline.dialects.base import described, json_in, role_of
-from warmline.dialects.prompt import (
-    SHORTEST_REASONING_REPLY,
-    SYSTEM_ROLES,
-    Prompt,
-    forces_a_tool,
-    model_in,
-    objects_in,
-)
+from warmline.dialects.fields import forces_a_tool, model_in, objects_in
+from warmline.dialects.prompt import SHORTEST_REASONING_REPLY, SYSTEM_ROLES, Prompt
 from warmline.dialects.shapes import as_object, as_text
 from warmline.jsonio import Json, dumps
 from warmline.models.profiles import ModelProfile
