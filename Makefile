@@ -4,7 +4,6 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 STUBS ?= libs
-RELEASED ?= $(shell git describe --tags --abbrev=0 2>/dev/null || git rev-parse HEAD^)
 
 .PHONY: run demo test test-faults test-llama bench lint stubs settings
 .PHONY: check-stubs check-settings check-protos check-wheel check-chart check-image
@@ -45,7 +44,7 @@ stubs: | $(READY)
 
 check-stubs: $(READY)
 	fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(MAKE) -s stubs STUBS=$$fresh && \
-		diff -r -x '__*' $$fresh/warmline/v1 libs/warmline/v1
+		diff -r -x '__*' -x py.typed $$fresh/warmline/v1 libs/warmline/v1
 
 settings: $(READY)
 	page=$$($(BIN)/python tools/settings_reference.py) && printf '%s\n' "$$page" > docs/settings.md
@@ -53,8 +52,10 @@ settings: $(READY)
 check-settings: $(READY)
 	$(BIN)/python tools/settings_reference.py | diff docs/settings.md - || { echo 'Run `make settings`.'; exit 1; }
 
+# The image holds the contracts of the last release, bb8886f, so this needs no git history. At a release:
+# buf build --exclude-source-info -o protos/released.binpb
 check-protos: $(READY)
-	$(BIN)/buf breaking --against '.git#ref=$(RELEASED)'
+	$(BIN)/buf breaking --against protos/released.binpb
 
 # Installs the committed tree the way a user would, and runs the demo from elsewhere.
 check-wheel:

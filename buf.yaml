@@ -7,3 +7,5 @@ lint:
   except: [RPC_REQUEST_RESPONSE_UNIQUE]
 breaking:
   use: [FILE]
+  # The release named neither. Java's is the package that it already had by default.
+  except: [FILE_SAME_GO_PACKAGE, FILE_SAME_JAVA_PACKAGE]
