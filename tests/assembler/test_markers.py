@@ -118,6 +118,24 @@ async def test_a_tidy_openai_client_keeps_its_strings(start_bench):
     assert sent[-1].read_share > 0.9 and sent[0].body["prompt_cache_key"] == sent[-1].body["prompt_cache_key"]
 
 
+FRESH_QUESTIONS = {
+    "behind a persona": lambda n: [{"role": "system", "content": PERSONA}, user(prose(300, n))],
+    "behind many examples": lambda n: [
+        *(turn(prose(80, f"{turn.__name__} {at}")) for at in range(15) for turn in (user, assistant)),
+        user(prose(50, n)),
+    ],
+}
+
+
+@pytest.mark.parametrize("messages", FRESH_QUESTIONS.values(), ids=FRESH_QUESTIONS)
+async def test_openai_holds_every_entry_that_the_planner_counts_on(start_bench, messages):
+    bench = await start_bench(ledger=Ledger("openai"))
+    bench.route = pb.Route(mode=pb.MODE_OAI_PASSTHROUGH, dialect=pb.DIALECT_CHAT, openai_cache_fields=True)
+    sent = [await bench.send({"model": "gpt-5.6", "messages": messages(n)}) for n in range(8)]
+
+    assert all(each.read_share > 0.8 for each in sent[1:])
+
+
 def marking_the_newest(history, **marker):
     return [*LONG, *history[:-1], user([text(history[-1]["content"], **marker)])]
 

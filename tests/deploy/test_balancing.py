@@ -7,13 +7,14 @@ from contextlib import AsyncExitStack
 import grpc
 
 from tests.router.bodies import messages_body, ttls_in
-from tests.support import eventually, prose
+from tests.support import eventually
 
-_SEEDS = itertools.count(1)
+_TENANTS = itertools.count(1)
 
 
 async def send(router):
-    assert (await router.post(messages_body(system=prose(1500, next(_SEEDS))))).status_code == 200
+    """As a new tenant, for whom nothing is warm and no write has gone unread."""
+    assert (await router.post(messages_body(), key=f"sk-{next(_TENANTS)}")).status_code == 200
 
 
 def replicas_seen(router):

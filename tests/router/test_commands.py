@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from tests.gateway import KEY
 from tests.router.bodies import messages_body, ttls_in
-from tests.support import MASTER_KEY, eventually, prose
+from tests.support import MASTER_KEY, eventually
 from warmline.errors import Misconfigured
 from warmline_cli.main import warmline
 from warmline_cli.simulator import Quirks, SimulatedProvider
@@ -79,7 +79,8 @@ async def test_a_downgraded_host_is_listed_and_cleared(run, start_gateway):
     gateway.provider.quirks.refuse_1h = False
 
     async def buys_an_hour():
-        await gateway.post(messages_body(system=prose(3000, len(gateway.provider.received))))
+        newcomer = f"sk-{len(gateway.provider.received)}"  # Nothing is warm for it at five minutes.
+        await gateway.post(messages_body(), key=newcomer)
         return "1h" in ttls_in(gateway.provider.received[-1].body)
 
     await eventually(buys_an_hour)

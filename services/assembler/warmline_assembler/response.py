@@ -18,6 +18,7 @@ from warmline_assembler.markers.entries import Forecast
 from warmline_assembler.markers.slots import Markers, markable_by
 
 _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs more than it saves.
+_IMPLICIT_LOOKBACK = 20  # Without breakpoints, the provider tries the ends of this many earlier messages.
 
 
 def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) -> AssembleResponse:
@@ -55,8 +56,8 @@ def _marked(draft: Draft, added: Markers) -> Edits:
     turn, prompt, notes, edits = draft.turn, draft.layout.prompt, draft.layout.notes, draft.layout.edits
     style, automatic = turn.rules.marker_style, prompt.traits.marker
     if style == "breakpoint" and not prompt.marks_itself and turn.prices.offers:
-        if len(prompt.blocks) in added and not notes:
-            return edits  # The provider's own implicit breakpoint is already in the right place.
+        if _implicit_breakpoint_suffices(draft, added):
+            return edits
         return replace(edits, marker_style=style, marks=marks_at(prompt, added))
     if automatic and (notes or len(prompt.blocks) in added):
         # Left at the top level, the client's marker would land on our notes, or clash with our lifetime.
@@ -64,6 +65,18 @@ def _marked(draft: Draft, added: Markers) -> Edits:
             added = {end: automatic} | added
         edits = replace(edits, replaces_automatic_marker=True)
     return replace(edits, marker_style=style or "lifetime", marks=marks_at(prompt, added)) if added else edits
+
+
+def _implicit_breakpoint_suffices(draft: Draft, added: Markers) -> bool:
+    """Whether the provider, left to itself, reads and writes just what these markers would have it do."""
+    blocks, hit = draft.layout.prompt.blocks, draft.prefixes.warm_end
+    writes = [position for position in added if position > hit]
+    if draft.layout.notes or writes != [len(blocks)] or blocks[-1].role not in ("user", "tool"):
+        return False
+    if not hit:
+        return True
+    last_read = blocks[hit - 1].message
+    return blocks[hit].message != last_read and blocks[-1].message - last_read <= _IMPLICIT_LOOKBACK
 
 
 def _lasting_messages(draft: Draft) -> int:
