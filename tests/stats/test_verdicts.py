@@ -209,3 +209,21 @@ async def test_observing_changes_nothing_and_estimates_what_would_have_been_save
     assert totals["estimated_would_add_usd"] == approx(bill(observed) - bill(managed), rel=0.05)
     page = (await observed.gateway.http.get("/cache-stats")).text
     assert "estimate" in page.partition("Warmline would add")[2].partition("</div>")[0]
+
+
+@pytest.mark.parametrize(("last_pause", "is_gain"), [(900, True), (20, False)])
+async def test_the_hour_bought_for_a_client_is_credited_and_charged(start_chat, last_pause, is_gain):
+    gateway = (chat := await start_chat()).gateway
+    chat.fields["cache_control"] = {"type": "ephemeral"}
+    for _ in range(6):
+        await chat.pause(900)
+        await chat.say()
+    before = (await gateway.totals())["added_usd"]
+    await chat.pause(last_pause)
+    await chat.say()
+
+    usage = gateway.provider.usages[-1]
+    spared, premium = usage.read * (1.25 - 0.1) * is_gain, usage.written_1h * (2 - 1.25)
+    assert usage.read and usage.written_1h
+    added = (await gateway.totals())["added_usd"] - before
+    assert added == approx((spared - premium) * 3e-6, rel=0.02)

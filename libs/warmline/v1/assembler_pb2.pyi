@@ -209,6 +209,7 @@ class AssembleResponse(_message.Message):
     PACKED_EDITS_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     TURNS_WATCHED_FIELD_NUMBER: _builtins.int
+    RESCUED_TOKENS_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     session: _builtins.str
     """The client's name for this conversation, or ours."""
@@ -235,6 +236,8 @@ class AssembleResponse(_message.Message):
     """The backend to ask for, where the provider has many and would forget which has the cache."""
     turns_watched: _builtins.int
     """How many turns were seen to add a reply and a new message to the one before."""
+    rescued_tokens: _builtins.int
+    """Set if the client's 5m markers became 1h ones: the expected read that five minutes would have lost."""
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Headers to set on the call, over the client's own."""
@@ -275,12 +278,15 @@ class AssembleResponse(_message.Message):
         packed_edits: _builtins.bytes = ...,
         backend: _builtins.str = ...,
         turns_watched: _builtins.int = ...,
+        rescued_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens", "expected", b"expected", "rescued_tokens", b"rescued_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_ttl", b"added_ttl", "backend", b"backend", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "packed_edits", b"packed_edits", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens", "added_ttl", b"added_ttl", "backend", b"backend", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "packed_edits", b"packed_edits", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "rescued_tokens", b"rescued_tokens", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__rescued_tokens: _TypeAlias = _typing.Literal["rescued_tokens"]  # noqa: Y015
+    _WhichOneofArgType__rescued_tokens: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rescued_tokens) -> _WhichOneofReturnType__rescued_tokens | None: ...
 
 Global___AssembleResponse: _TypeAlias = AssembleResponse  # noqa: Y015
 

@@ -104,6 +104,7 @@ class UsageRecord(_message.Message):
     CACHED_WITHOUT_US_FIELD_NUMBER: _builtins.int
     CLIENT_MARKED_SHARE_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    RESCUED_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     tenant: _builtins.str
     """Honoured only from the router. For any other caller, the tenant is the caller's own."""
@@ -137,6 +138,8 @@ class UsageRecord(_message.Message):
     """How many erasures there had been when the call's request began. After a later one that covers it, the
     record is dropped. Set by the router; without it, the call counts as beginning when it is recorded.
     """
+    rescued_tokens: _builtins.int
+    """Set if the client's 5m markers became 1h ones: how much of the read five minutes would have lost."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """For a stored answer: the usage of the call that it spared."""
@@ -182,19 +185,24 @@ class UsageRecord(_message.Message):
         cached_without_us: _builtins.bool = ...,
         client_marked_share: _builtins.float | None = ...,
         generation: _builtins.int | None = ...,
+        rescued_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "client_marked_share", b"client_marked_share", "generation", b"generation", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "client_marked_share", b"client_marked_share", "generation", b"generation", "rescued_tokens", b"rescued_tokens", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "request_id", b"request_id", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "request_id", b"request_id", "rescued_tokens", b"rescued_tokens", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_marked_share: _TypeAlias = _typing.Literal["client_marked_share"]  # noqa: Y015
     _WhichOneofArgType__client_marked_share: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share"]  # noqa: Y015
     _WhichOneofReturnType__generation: _TypeAlias = _typing.Literal["generation"]  # noqa: Y015
     _WhichOneofArgType__generation: _TypeAlias = _typing.Literal["_generation", b"_generation"]  # noqa: Y015
+    _WhichOneofReturnType__rescued_tokens: _TypeAlias = _typing.Literal["rescued_tokens"]  # noqa: Y015
+    _WhichOneofArgType__rescued_tokens: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__client_marked_share) -> _WhichOneofReturnType__client_marked_share | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__generation) -> _WhichOneofReturnType__generation | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rescued_tokens) -> _WhichOneofReturnType__rescued_tokens | None: ...
 
 Global___UsageRecord: _TypeAlias = UsageRecord  # noqa: Y015
 

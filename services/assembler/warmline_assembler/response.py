@@ -15,7 +15,7 @@ from warmline_assembler.learning.feedback import Receipt
 from warmline_assembler.learning.verdicts import Expectation, cause_of_miss
 from warmline_assembler.markers.draft import Draft
 from warmline_assembler.markers.entries import Forecast
-from warmline_assembler.markers.slots import Markers, markable_by
+from warmline_assembler.markers.slots import Markers, markable_by, own_markers
 
 _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs more than it saves.
 _IMPLICIT_LOOKBACK = 20  # Without breakpoints, the provider tries the ends of this many earlier messages.
@@ -47,6 +47,7 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
         writes=[entry.prefix for entry in expected.written if entry.tokens >= _FAN_OUT_TOKENS and markers],
         reads=expected.hit.prefix if expected.hit else 0,
         expected=_with_plain_tokens(expected.usage, draft),
+        rescued_tokens=_rescued_tokens(draft, added),
         needs_signature=conversation.has_notes,
         receipt=msgspec.msgpack.encode(_receipt(draft, expected, opening, is_marked=bool(markers))),
     )
@@ -77,6 +78,15 @@ def _implicit_breakpoint_suffices(draft: Draft, added: Markers) -> bool:
         return True
     last_read = blocks[hit - 1].message
     return blocks[hit].message != last_read and blocks[-1].message - last_read <= _IMPLICIT_LOOKBACK
+
+
+def _rescued_tokens(draft: Draft, added: Markers) -> int | None:
+    """What is warm only because the client's markers were lengthened; `None` if they were not."""
+    if added.keys().isdisjoint(own_markers(draft.layout.prompt)[0]):
+        return None
+    prefixes, since = draft.prefixes, draft.turn.now - draft.turn.rules.lifetime(pb.TTL_5M)
+    unaided = (end for end, entry in prefixes.warm.items() if entry.used_at > since and not entry.lapses_at)
+    return prefixes.tokens(prefixes.warm_end) - prefixes.tokens(max(unaided, default=0))
 
 
 def _lasting_messages(draft: Draft) -> int:

@@ -56,6 +56,8 @@ def report(
         record.verdict, record.missed_tokens = observed.verdict, observed.missed_tokens
         record.detail = "; ".join(filter(None, (observed.detail, attempt.context.answer.withheld)))
         record.blocks.extend(layout.blocks)
+        if layout.HasField("rescued_tokens"):
+            record.rescued_tokens = layout.rescued_tokens
     if attempt.has_summary and result.status == 200:
         record.tokens_saved_by_summary = attempt.context.answer.tokens_saved
     REQUESTS.labels(result.status).inc()

@@ -91,6 +91,9 @@ def _savings(record: UsageRecord, usage: pb.Usage, quote: Quote, cost: float) ->
     if (anyway := _share_cached_anyway(record)) < 1:
         sums["added_usd"] = _saving_beyond(anyway * prompt, usage, rates) * scale
         sums["estimated_added"] = anyway > 0
+    if record.HasField("rescued_tokens"):
+        gain = _gain_from_the_hour(anyway * prompt, record.rescued_tokens, usage, rates)
+        sums.update(added_usd=sums.get("added_usd", 0) + gain * scale, estimated_added=1)
     if record.missed_tokens:
         sums["lost_usd"] = _loss(record.missed_tokens, usage, rates) * scale
     if spared := record.tokens_saved_by_summary:
@@ -125,6 +128,14 @@ def _saving_beyond(position: float, usage: pb.Usage, rates: Rates) -> float:
         saved += max(tokens - position, 0) * (rates.input - rate)
         position = max(position - tokens, 0)
     return saved / 1e6
+
+
+def _gain_from_the_hour(position: float, rescued: int, usage: pb.Usage, rates: Rates) -> float:
+    """Up to `position`, the client's own markers would have written for less, and the rescued reads anew."""
+    read = usage.read_tokens
+    spared = max(min(position, read) - max(read - rescued, 0), 0)
+    lengthened = min(max(position - read, 0), usage.write_1h_tokens)
+    return (spared * (rates.write_5m - rates.read) - lengthened * (rates.write_1h - rates.write_5m)) / 1e6
 
 
 def _loss(missed: int, usage: pb.Usage, rates: Rates) -> float:

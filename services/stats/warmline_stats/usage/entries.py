@@ -16,7 +16,13 @@ _LONGEST_DETAIL = 500
 _LONGEST_LIST = 32
 _LARGEST_USAGE = 4096
 _LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough to add up.
-_AMOUNTS = ("missed_tokens", "tokens_saved_by_summary", "first_token_seconds", "client_marked_share")
+_AMOUNTS = (
+    "missed_tokens",
+    "tokens_saved_by_summary",
+    "first_token_seconds",
+    "client_marked_share",
+    "rescued_tokens",
+)
 _LAYERS = frozenset(Layer.values())
 
 
