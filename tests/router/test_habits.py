@@ -13,6 +13,7 @@ UPSTREAMS = {
     "translated": ("relay", {"mode": "anthropic-bp"}, "claude-sonnet-4-5"),
     "openrouter": ("openrouter", {"mode": "or-blocks"}, "anthropic/claude-sonnet-4.5"),
     "breakpoints": ("openai", {"openai_cache_fields": True}, "gpt-5.6"),
+    "converted": ("openrouter", {"mode": "or-blocks"}, "openai/gpt-5.6"),
     "automatic": ("openai", {}, "gpt-4o"),
 }
 

@@ -16,7 +16,7 @@ CLAUDE = [
     *("claude-haiku-4-5-20251001", "claude-opus-5", "claude-fable-5", "claude-mythos-5"),
     *("claude-opus-5-5", "claude-sonnet-5-5", "claude-haiku-5-5", "claude-fable-5-1", "claude-mythos-5-2"),
 ]
-OTHERS = ["gpt-4o", "gpt-5.6", "gpt-6.1", "gemini-2.5-pro", "gemini-3-pro"]
+OTHERS = ["gpt-4o", "gpt-5.6", "gpt-6.1", "gemini-2.5-pro", "gemini-3-pro", "deepseek-v4-pro"]
 CHAT = "/v1/chat/completions"
 
 
@@ -99,3 +99,22 @@ async def test_a_translated_request_has_only_settings_that_the_model_takes(start
         await gateway.post(body, CHAT)
         sent = gateway.provider.received[-1]
         assert (sent.status, "temperature" in sent.body) == (200, facts_for(model).takes_sampling), model
+
+
+MARKED = ["anthropic/claude-sonnet-4.6", "qwen/qwen3-max", "qwen/qwen3-coder-plus", "openai/gpt-5.6"]
+UNMARKED = [
+    *("moonshotai/kimi-k2.5", "z-ai/glm-4.7", "x-ai/grok-4.3", "minimax/minimax-m2.5"),
+    *("deepseek/deepseek-v4-pro", "qwen/qwen3-235b-a22b"),
+]
+
+
+async def test_on_openrouter_each_model_has_its_makers_rules(start_gateway):
+    gateway = await start_gateway(
+        SimulatedProvider(flavour="openrouter"), upstreams=[{"provider": "openrouter"}]
+    )
+    for model in MARKED + UNMARKED:
+        chat = Chat(gateway, model, 3000)
+        sent = [await chat.ask() for _ in range(3)]
+        assert sent[-1].usage.read > 2500 and len({each.body["session_id"] for each in sent}) == 1, model
+        assert (b"cache_control" in sent[-1].raw) == (model in MARKED), model
+        assert "claude" in model or not any("provider" in each.body for each in sent), model

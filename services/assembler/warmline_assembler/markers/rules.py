@@ -20,6 +20,7 @@ class Rules(msgspec.Struct, frozen=True):
     profile: ModelProfile
     marker_style: MarkerStyle
     lookback: int  # How many blocks before a marker are searched for an entry.
+    marks_replies: bool  # And tools. A breakpoint cannot, even one that a relay makes of our marker.
     keeps_strings: bool
     system_notes: bool  # A system message in mid-conversation is followed.
     scoped_notes: bool  # Such a message can be made to vanish after its turn.
@@ -48,6 +49,7 @@ def _rules(
         profile,
         style,
         lookback=_LOOKBACK if profile.takes_markers else 0,
+        marks_replies=profile.takes_markers or not profile.charges_writes,
         keeps_strings=provider.facts.keeps_strings and style != "lifetime",
         system_notes=system_notes,
         scoped_notes=system_notes and profile.binds_thinking and dialect.binds_with_betas,

@@ -52,6 +52,4 @@ def admitted(
 
 
 def _is_markable(block: Block, rules: Rules) -> bool:
-    return block.takes_marker and (
-        rules.marker_style != "breakpoint" or block.role not in ("assistant", "tools")
-    )
+    return block.takes_marker and (rules.marks_replies or block.role not in ("assistant", "tools"))
