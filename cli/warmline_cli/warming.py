@@ -9,7 +9,7 @@ from pathlib import Path
 
 from warmline import jsonio, trace
 from warmline.auth import CREDENTIAL_HEADERS
-from warmline.dialects import Dialect, Prompt, dialect_at
+from warmline.dialects import Dialect, Prompt
 from warmline.dialects.shapes import parse
 from warmline.errors import InvalidRequest, Unauthenticated, Unavailable
 from warmline.models.prices import PriceList, written_tokens
@@ -114,9 +114,7 @@ def _job(number: int, line: bytes, chosen: Mapping[str, str]) -> Job:
         raise ValueError('a line must look like {"path": "/v1/messages", "body": {...}}')
     call = trace.parse(number, jsonio.dumps(row | {"at": 0}))
     assert call is not None
-    path = call.path.removeprefix("/v1").partition("?")[0]
-    dialect = dialect_at(path)
-    assert dialect is not None
+    dialect, path = call.dialect, call.path.partition("?")[0]
     own = {name: value for name, value in call.headers.items() if name not in _NOT_COPIED}
     headers = own | _ALWAYS | dict(chosen)
     prompt = dialect.prompts.read(row["body"], path).streamed(False)
@@ -125,6 +123,8 @@ def _job(number: int, line: bytes, chosen: Mapping[str, str]) -> Job:
             raise ValueError(f"`{name}` must be a whole number, without quotes or a decimal point")
     if not _wants_answer(headers):
         prompt = _with_shortest_reply(prompt)
+    if prompt.addressed(dialect.endpoint) != dialect.endpoint:  # The line's own may ask for a stream.
+        call = call._replace(path=prompt.addressed(dialect.endpoint))
     return Job(number, call.path, headers, dialect, prompt if prompt.messages else prompt.answerable())
 
 

@@ -19,7 +19,7 @@ from warmline.storage.vault import Vault
 
 GATEWAY_KEY_PREFIX = "wl-"
 LOCAL_TENANT = "local"
-CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization")
+CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization", "x-goog-api-key")
 
 _RIGHTS = ("may_use_configured_keys", "is_operator", "is_service")
 _RECHECK_SECONDS = 2.0  # How long a revoked key can still work.

@@ -9,14 +9,16 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from warmline.dialects import Dialect, dialect_at
 from warmline.errors import InvalidRequest
 from warmline.settings import MAX_BODY_BYTES
 
 PSEUDONYM = "pseudonym-"
 
 _MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 20)
+_LONGEST_PATH = 4096
 _LATEST_SECOND = 1e10  # The year 2286, so a time in milliseconds is refused.
-_GENERATES = re.compile(r"[^?]*?(?P<path>/(messages|chat/completions|responses))/?(?P<query>\?[!-~]*)?")
+_PATH = re.compile(r"(?P<path>[^?]*?)/?(?P<query>\?[!-~]*)?")
 
 
 class Call(NamedTuple):
@@ -25,6 +27,10 @@ class Call(NamedTuple):
     path: str
     headers: dict[str, str]  # With lower-case names.
     body: bytes
+
+    @property
+    def dialect(self) -> Dialect:
+        return _generating(self.path)[1]
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -67,9 +73,24 @@ def parse(number: int, text: bytes) -> Call | None:
         raise ValueError("`at` must be in Unix seconds, not milliseconds")
     if not body.startswith(b"{"):
         raise ValueError("`body` must be a JSON object")
-    if not (endpoint := _GENERATES.fullmatch(row.path)):
-        raise ValueError("`path` must be /v1/messages, /v1/chat/completions or /v1/responses")
     if not all(value.replace("\t", " ").isprintable() for value in row.headers.values()):
         raise ValueError("a value in `headers` holds a control character")
     headers = {name.lower(): value.strip() for name, value in row.headers.items()}
-    return Call(number, row.at, f"/v1{endpoint['path']}{endpoint['query'] or ''}", headers, body)
+    return Call(number, row.at, _generating(row.path)[0], headers, body)
+
+
+def _generating(address: str) -> tuple[str, Dialect]:
+    """The gateway's own path for the endpoint that an address ends in."""
+    if (found := _PATH.fullmatch(address)) and len(address) < _LONGEST_PATH:
+        for slash in re.finditer("/", found["path"]):
+            path = found["path"][slash.start() :]
+            if (dialect := dialect_at(path)) and dialect.endpoint_at(path) == dialect.endpoint:
+                return path_of(path) + (found["query"] or ""), dialect
+    raise ValueError(
+        "`path` must be /v1/messages, /v1/chat/completions, /v1/responses or Gemini's …:generateContent"
+    )
+
+
+def path_of(path: str) -> str:
+    """With a version, as a client writes it."""
+    return path if path.startswith("/v1") else f"/v1{path}"

@@ -108,7 +108,9 @@ def _calls(run: Run) -> Iterator[trace.Call]:
         if _shared["stopping"].is_set():
             return
         body = resigned(call.body)
-        if run.model:
+        if run.model and "{model}" in call.dialect.endpoint:
+            call = call._replace(path=call.dialect.question(run.model, "").addressed(call.dialect.endpoint))
+        elif run.model:
             body = msgspec.json.encode({**_fields(body), "model": run.model})
         # A stored answer would hide the prompt's cost, which is what is being compared.
         headers = {name: value for name, value in call.headers.items() if name != "x-warmline-answers"}

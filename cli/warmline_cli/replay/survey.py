@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from warmline import jsonio, trace
+from warmline import trace
 from warmline.auth import CREDENTIAL_HEADERS
 from warmline.errors import InvalidRequest
 
@@ -27,7 +27,7 @@ def survey(path: Path) -> Survey:
     found = Survey(path)
     for call in trace.read(path):
         try:
-            model = str(jsonio.loads(call.body).get("model", ""))
+            model = call.dialect.model_of(call.body, call.path.partition("?")[0])
         except InvalidRequest as error:
             raise InvalidRequest(f"{path}, line {call.line}: `body`: {error}") from None
         found.first_at = found.first_at if found.requests else call.at
@@ -35,7 +35,7 @@ def survey(path: Path) -> Survey:
         found.out_of_order += call.at < found.last_at
         found.last_at = max(found.last_at, call.at)
         found.has_pseudonyms |= any(trace.PSEUDONYM in call.headers.get(n, "") for n in CREDENTIAL_HEADERS)
-        found.endpoints.add(call.path.partition("?")[0])
+        found.endpoints.add(call.dialect.endpoint)
         found.bytes_by_model[model] += len(call.body)
     if not found.requests:
         raise InvalidRequest(f"{path} holds no requests")

@@ -19,6 +19,7 @@ DIRECT = "as_sent"
 WORTHWHILE_SHARE = 0.98
 
 _CLAUDE_MODELS = ("claude-opus-5-5", "claude-sonnet-4-6", "claude-haiku-4-5")
+_GEMINI_MODELS = ("gemini-2.5-pro", "gemini-2.5-flash")
 _OPENAI_MODELS = ("gpt-5.6", "gpt-4o")
 _SAMPLE_BYTES = 40 << 20
 
@@ -52,9 +53,11 @@ def _at_5m(settings: Settings) -> Settings:
 
 
 def _models_for(endpoints: set[str]) -> tuple[str, ...]:
-    if "/v1/messages" in endpoints:
+    if any("{model}" in endpoint for endpoint in endpoints):
+        return _GEMINI_MODELS if len(endpoints) == 1 else ()  # No other model is served in that format.
+    if "/messages" in endpoints:
         return _CLAUDE_MODELS
-    return _OPENAI_MODELS if "/v1/responses" in endpoints else _CLAUDE_MODELS + _OPENAI_MODELS
+    return _OPENAI_MODELS if "/responses" in endpoints else _CLAUDE_MODELS + _OPENAI_MODELS
 
 
 def document(

@@ -8,6 +8,7 @@ from collections.abc import Container
 
 from warmline.dialects.base import Dialect, Translation
 from warmline.dialects.chat import CHAT
+from warmline.dialects.gemini import GEMINI
 from warmline.dialects.messages import MESSAGES
 from warmline.dialects.outcome import Outcome
 from warmline.dialects.prompt import Prompt
@@ -19,10 +20,9 @@ from warmline.v1 import common_pb2 as pb
 
 __all__ = ["DIALECTS", "Dialect", "Outcome", "Prompt", "Translation"]
 
-DIALECTS = (MESSAGES, CHAT, RESPONSES)
+DIALECTS = (MESSAGES, CHAT, RESPONSES, GEMINI)
 
 _BY_ID = {pb.DIALECT_UNSPECIFIED: MESSAGES} | {each.id: each for each in DIALECTS}
-_BY_ENDPOINT = {path: each for each in DIALECTS for path in (each.endpoint, each.counting_endpoint) if path}
 _TRANSLATIONS = {(CHAT, MESSAGES): ChatToMessages}
 
 
@@ -33,13 +33,13 @@ def dialect_of(value: pb.Dialect.ValueType) -> Dialect:
 
 
 def dialect_at(path: str) -> Dialect | None:
-    """The dialect that generates or counts tokens there. `path` is what follows the version."""
-    return _BY_ENDPOINT.get(path)
+    """The dialect that generates or counts tokens there. `path` is without a leading /v1."""
+    return next((each for each in DIALECTS if each.endpoint_at(path)), None)
 
 
-def dialect_with(header_names: Container[str]) -> Dialect:
+def dialect_with(header_names: Container[str], path: str = "", query: str = "") -> Dialect:
     """A guess, for a request to some other endpoint."""
-    return next((each for each in DIALECTS if any(name in header_names for name in each.headers)), CHAT)
+    return next((each for each in DIALECTS if each.claims(path, query, header_names)), CHAT)
 
 
 def translates(client: Dialect, upstream: Dialect) -> bool:

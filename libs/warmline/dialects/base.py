@@ -1,13 +1,13 @@
 """What a wire format is made of: its facts, its requests (`Prompt`) and its replies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from warmline import jsonio
 from warmline.dialects.outcome import Outcome
 from warmline.dialects.prompt import Prompt
-from warmline.dialects.shapes import parse
+from warmline.dialects.shapes import as_objects, parse
 from warmline.dialects.sse import StreamReader, all_events, event_data
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
@@ -68,6 +68,19 @@ class Replies(ABC):
     def unfolded(self, reply: Json, *, with_usage: bool) -> Iterator[bytes]:
         """A plain reply as a stream."""
 
+    def as_stream(self, reply: Json, query: str, *, with_usage: bool) -> tuple[str, bytes]:
+        """The content type and the body, in the form that a request's query asks for."""
+        return "text/event-stream", b"".join(self.unfolded(reply, with_usage=with_usage))
+
+    def payloads(self, data: bytes) -> Iterable[bytes]:
+        """The JSON texts of a whole stream."""
+        return (each for each in map(event_data, all_events(data)) if each not in (b"", b"[DONE]"))
+
+    def model_list(self, lists: Iterable[Json]) -> Json:
+        """Several upstreams' lists as one."""
+        models = {str(model.get("id")): model for each in lists for model in as_objects(each.get("data"))}
+        return {"object": "list", "data": list(models.values()), "has_more": False}
+
     def fold_stream(self, data: bytes) -> bytes | None:
         """`None` unless the stream is complete, and nothing of it is lost."""
         reader = self.open_stream()
@@ -76,9 +89,7 @@ class Replies(ABC):
         if not (reader.outcome.complete and reader.outcome.stop_reason):
             return None
         try:
-            payloads = map(event_data, all_events(data))
-            events = [jsonio.loads(payload) for payload in payloads if payload not in (b"", b"[DONE]")]
-            return jsonio.dumps(self.folded(events))
+            return jsonio.dumps(self.folded(list(map(jsonio.loads, self.payloads(data)))))
         except (Unfoldable, InvalidRequest, RecursionError):
             return None
 
@@ -87,8 +98,9 @@ class Replies(ABC):
 class Dialect:
     id: pb.Dialect.ValueType
     name: str
-    endpoint: str  # What follows the version in an address.
+    endpoint: str  # What follows the version in an address; with the version, if clients choose that.
     counting_endpoint: str = ""
+    stream_query: str = ""  # Without it, a stream is JSON and not events.
     prompts: type[Prompt]
     replies: Replies
     usual_mode: str  # On a host of which nothing is known.
@@ -96,11 +108,30 @@ class Dialect:
     headers: Mapping[str, str] = field(default_factory=dict)  # Required, so a request that has them is of it.
     marker_styles: Sequence[MarkerStyle] = ()
     binds_with_betas: bool = False  # The provider can be asked to hide old notes, and to drop stale thinking.
+    is_strict: bool = False  # An unknown field is refused, so none is added for a pin or a salt.
+    is_rare: bool = False  # Among known providers, only those that say so speak it.
     stored_as: object  # In the keys of stored answers.
 
+    def endpoint_at(self, path: str) -> str:
+        """Which of its two endpoints the path is, if either."""
+        return path if path in (self.endpoint, self.counting_endpoint) else ""
+
+    def claims(self, path: str, query: str, header_names: Container[str]) -> bool:
+        """Whether a request to some other endpoint comes from a client of this dialect."""
+        return any(name in header_names for name in self.headers)
+
+    def received(self, path: str, query: str) -> tuple[str, str, dict[str, str]]:
+        """A client's path and query as they are passed on, and as headers what must not stay in them."""
+        return path, query, {}
+
+    def model_of(self, body: bytes, path: str) -> str:
+        """Even of a request that a provider would refuse."""
+        return str(jsonio.loads(body).get("model", ""))
+
     def read(self, body: bytes, path: str = "") -> Prompt:
-        prompt = self.prompts.read(jsonio.loads(body), path)
-        vars(prompt)["body"] = body  # Unedited, it is sent byte for byte.
+        prompt = self.prompts.read(fields := jsonio.loads(body), path)
+        if prompt.fields is fields:
+            vars(prompt)["body"] = body  # Unedited, it is sent byte for byte.
         return prompt
 
     def typed(self, conversation: pb.Conversation) -> Prompt:

@@ -168,6 +168,15 @@ class Prompt(ABC):
     def body(self) -> bytes:
         return dumps_long(self.document())
 
+    @property
+    def portable(self) -> bytes:
+        """For another service, which reads it without a path."""
+        return self.body
+
+    def addressed(self, endpoint: str) -> str:
+        """The dialect's endpoint, or an address with it, filled in with what this request says there."""
+        return endpoint
+
     def with_(self, **changes: Any) -> Self:
         return replace(self, **changes)
 

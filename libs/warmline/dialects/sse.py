@@ -64,6 +64,10 @@ class StreamReader(ABC):
     def finish(self) -> bytes:
         """What to send once the upstream has closed the stream."""
 
+    def broken(self, error_event: bytes) -> bytes:
+        """What ends a stream that broke, perhaps inside an event."""
+        return b"\n\n" + error_event
+
     def _take_rest(self) -> bytes:
         rest, self._unfinished = bytes(self._unfinished), bytearray()
         return rest

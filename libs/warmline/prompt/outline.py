@@ -33,6 +33,7 @@ class Traits(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=Fals
     manages_context: bool = False  # The client has the provider shorten the history.
     names_backend: bool = False
     takes_notes: bool = True
+    user_after_tool: bool = True  # The user's text may follow a tool's result.
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
@@ -87,7 +88,8 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
 
     def note_place(self, *, user_after_tool: bool = True) -> int | None:
         """The message that this turn's notes follow; `None` if nothing may be added there."""
-        return newest_input(self.said, with_tools=user_after_tool) if self.traits.takes_notes else None
+        with_tools = user_after_tool and self.traits.user_after_tool
+        return newest_input(self.said, with_tools=with_tools) if self.traits.takes_notes else None
 
 
 def newest_input(history: Sequence[Block], *, with_tools: bool = True) -> int | None:

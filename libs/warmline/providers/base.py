@@ -25,6 +25,7 @@ class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mode: str = ""  # Unset: by the request's dialect.
     dialects: tuple[str, ...] = ()  # That the mode speaks, its own first.
     speaks_only: str = ""
+    also_speaks: tuple[str, ...] = ()  # Of the rare dialects.
     self_hosted: bool = False
     usual_model: str = ""  # For `warmline doctor` to try.
 
@@ -104,7 +105,9 @@ class Provider:
     def prepare(self, route: Route, prompt: Prompt, headers: Mapping[str, str], query: str = "") -> Call:
         """A prompt that was read from a prepared call can be prepared again."""
         return Call(
-            with_query(route.url, query), {**dialect_of(route.dialect).headers, **headers}, prompt.body
+            with_query(prompt.addressed(route.url), query),
+            {**dialect_of(route.dialect).headers, **headers},
+            prompt.body,
         )
 
     def key_headers(self, key: str, dialect: Dialect) -> dict[str, str]:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _TTLS = {"none": TTL_NONE, "5m": TTL_5M, "1h": TTL_1H}
 _ENDPOINT = re.compile(f"({'|'.join(re.escape(dialect.endpoint) for dialect in DIALECTS)})$")
 _VERSIONED = re.compile(r"/v\d\w*(/openai)?$")
+_OWN_VERSION = re.compile(r"(/upload|/download)?/v1(alpha|beta)?/")
 
 
 class Upstream:
@@ -51,8 +52,17 @@ class Upstream:
         return _either(self.settings.self_hosted, usual)
 
     def url(self, path: str, query: str = "") -> str:
-        """`path` is what follows the version, such as `/models`."""
-        return with_query(with_query(self._base + path, self._query), query)
+        """`path` is what follows the version, such as `/models`, unless it brings its own."""
+        base = _VERSIONED.sub("", self._base) if _OWN_VERSION.match(path) else self._base
+        return with_query(with_query(base + path, self._query), query)
+
+    def fitness(self, client: Dialect | None) -> int:
+        """How surely it can serve a client: 0 if it cannot, 1 if a relay is set up for others, and so on."""
+        if client is None or not client.is_rare or client.name in self.facts.also_speaks:
+            return 3
+        if self.is_known:
+            return 0
+        return 1 if self.provider or self.only or self.mode not in ("", client.usual_mode) else 2
 
     def names(self, model: str) -> bool:
         patterns = (*self.settings.models, *self.settings.aliases)
@@ -78,6 +88,8 @@ class Upstream:
             # A server may give its model any name, so the salt does not wait for the guess below.
             cache_salt=_either(chosen.cache_salt, self.may_be_self_hosted and self.is_shared),
         )
+        if dialect.is_strict:
+            route.cache_salt = route.openai_cache_fields = False
         provider = providers.provider_for(route)
         is_claude = provider.profile(known_model or model).family == "claude"
         is_stated = bool(chosen.self_hosted or self.provider)
@@ -163,6 +175,8 @@ class Upstreams:
         serving = serving or [each for each in upstreams if not (model and each.settings.models)]
         if not serving:
             raise NotFound(f"no upstream is configured for the model {model!r}")
+        if not (serving := fittest(serving, client)):
+            raise NotFound("no upstream for this model speaks the request's format; add one with --upstream")
         suited = [each for each in serving if each.key or each.facts.key_prefix == prefix]
         targets = [each.target(model, client) for each in suited or serving]
         # A summary is bound to a history as it is spoken, so all members must be spoken to alike.
@@ -173,6 +187,11 @@ class Upstreams:
         ]
         pool = [each if each.upstream.key and is_trusted else replace(each, key="callers") for each in alike]
         return pool if self._share_keys or not has_key else _with_one_key_holder(pool)
+
+
+def fittest(upstreams: Sequence[Upstream], client: Dialect | None) -> list[Upstream]:
+    best = max((each.fitness(client) for each in upstreams), default=0)
+    return [each for each in upstreams if best and each.fitness(client) == best]
 
 
 def is_private(hostname: str) -> bool:

@@ -36,6 +36,8 @@ class _DialectEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Dialect.Value
     """OpenAI's /v1/chat/completions."""
     DIALECT_RESPONSES: _Dialect.ValueType  # 3
     """OpenAI's /v1/responses."""
+    DIALECT_GEMINI: _Dialect.ValueType  # 4
+    """Google's native Gemini. A body names its model in `model`, which Warmline moves to the address."""
 
 class Dialect(_Dialect, metaclass=_DialectEnumTypeWrapper):
     """A provider's wire format."""
@@ -48,6 +50,8 @@ DIALECT_CHAT: Dialect.ValueType  # 2
 """OpenAI's /v1/chat/completions."""
 DIALECT_RESPONSES: Dialect.ValueType  # 3
 """OpenAI's /v1/responses."""
+DIALECT_GEMINI: Dialect.ValueType  # 4
+"""Google's native Gemini. A body names its model in `model`, which Warmline moves to the address."""
 Global___Dialect: _TypeAlias = Dialect  # noqa: Y015
 
 class _Mode:
@@ -673,7 +677,7 @@ class Route(_message.Message):
     upstream: _builtins.str
     """The upstream's name in the configuration, or its host."""
     url: _builtins.str
-    """The full address of the endpoint."""
+    """The full address of the endpoint. Gemini's holds `{model}` where the model's name goes."""
     mode: Global___Mode.ValueType
     dialect: Global___Dialect.ValueType
     """What the upstream is sent."""

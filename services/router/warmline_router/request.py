@@ -1,6 +1,7 @@
 """What goes into the pipeline and what comes out, whether the client speaks HTTP or gRPC."""
 
 import os
+import re
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from warmline.dialects.writing import without_attribution
 from warmline.upstreams.resolving import Target
 from warmline.v1.common_pb2 import Options, Usage
 from warmline_router.sending.headers import passed_on
+
+_VERSION = re.compile(r"^/v1\w*")
 
 
 class Spoken(NamedTuple):
@@ -45,6 +48,11 @@ class Request:
     @property
     def tenant(self) -> str:
         return self.caller.tenant
+
+    @property
+    def resource(self) -> str:
+        """The path, without the version that some dialects keep in it."""
+        return _VERSION.sub("", self.path)
 
     @property
     def is_untouched(self) -> bool:

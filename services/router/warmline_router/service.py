@@ -120,7 +120,9 @@ class Router:
             call.options,
             now,
             observe,
-            volatile=volatile,
+            prompt.addressed(dialect.endpoint),
+            dialect.stream_query if stream else "",
+            volatile,
         )
         vars(request)["prompt"] = prompt  # Spares a second parse.
         return request

@@ -148,9 +148,10 @@ def _question(
     if len(tags := _listed(request.headers.get("x-warmline-tags", ""))) > MOST_TAGS:
         raise InvalidRequest(f"x-warmline-tags: at most {MOST_TAGS} are allowed")
     obeyed = sorted(each for each in request.passed_headers.items() if each[0].startswith(_PROVIDER_HEADERS))
-    setting = [model, request.query, obeyed, context.answer.context.daily, list(request.volatile)]
+    query = request.query.replace(request.dialect.stream_query, "")
+    setting = [model, query, obeyed, context.answer.context.daily, list(request.volatile)]
     return pb.LookupRequest(
-        body=request.body,
+        body=request.prompt.portable,
         dialect=request.dialect.id,
         upstream=" ".join(sorted(f"{each.name}={each.route.url.partition('?')[0]}" for each in choice.pool)),
         profile=profile,
@@ -180,7 +181,5 @@ def _served(request: Request, hit: pb.StoredAnswer, label: str) -> list[Response
     headers = {_HEADER: label, "age": str(int(hit.age_seconds)), "x-warmline-request-id": request.id}
     if not prompt.is_streamed:
         return [Response(200, headers | {"content-type": "application/json"}, jsonio.dumps(reply), Usage())]
-    return [
-        Response(200, headers | {"content-type": "text/event-stream"}, None, Usage()),
-        b"".join(replies.unfolded(reply, with_usage=prompt.wants_streamed_usage)),
-    ]
+    kind, stream = replies.as_stream(reply, request.query, with_usage=prompt.wants_streamed_usage)
+    return [Response(200, headers | {"content-type": kind}, None, Usage()), stream]

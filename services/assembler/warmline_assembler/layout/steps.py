@@ -137,7 +137,7 @@ def add_daily(layout: Layout) -> None:
     """The text that a warm or bound prefix has stays there. Today's then follows the history."""
     turn, conversation = layout.turn, layout.memory.conversation
     today = turn.request.context.daily
-    if conversation.as_sent or not (today or conversation.daily):
+    if conversation.as_sent or turn.prompt.traits.is_partial or not (today or conversation.daily):
         return
     if turn.prompt.marks_itself or conversation.is_side_request:
         today = ""

@@ -76,7 +76,7 @@ class Summaries:
             self._peer.ask, self._summarizer.get_context, question, request.as_router, size=len(request.body)
         )
         if (answer := await ask()) and answer.needs_body:
-            question.outline, question.body = b"", prompt.body
+            question.outline, question.body = b"", prompt.portable
             answer = await ask()
         if answer is None:
             return Context(self._from_memory(request, choice), is_from_memory=True)
@@ -140,7 +140,7 @@ class Summaries:
     def _described(self, attempt: Attempt, *, was_answered: bool) -> CompressRequest:
         request, layout = attempt.request, attempt.layout
         assert layout is not None
-        body = request.spoken_to(attempt.target).prompt.body
+        body = request.spoken_to(attempt.target).prompt.portable
         request.release()
         return CompressRequest(
             body=body,

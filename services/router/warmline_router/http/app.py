@@ -16,7 +16,7 @@ from warmline.v1.stats_pb2 import GetPageRequest
 from warmline_router.http import browsers
 from warmline_router.http.bodies import chunks_of, is_large_upload, read_body
 from warmline_router.http.options import options_from
-from warmline_router.http.recorder import Recorder
+from warmline_router.http.recorder import Recorder, recorded_path
 from warmline_router.http.side_calls import SideCalls
 from warmline_router.request import Parts, Request, Response
 from warmline_router.service import Router
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 _PAGES = ("", "/cache-stats", "/cache-stats.json", "/metrics")
 # Clients add /v1 to a base that may already end in it.
-_BASE = re.compile(r"(/to/(?P<upstream>[^/]+))?(/api(?=/v1/))?(/v1(?=/|$))*")
+_BASE = re.compile(r"(/to/(?P<upstream>[^/]+))?(/api(?=/v1/))?(/v1(?=/|$))*(/v1beta/openai(?=/))?")
+_VERSION = re.compile(r"/v1(alpha|beta)?(?=/)")
 _CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
 
 
@@ -45,7 +46,10 @@ class HttpApp:
         headers = asgi.decoded(scope["headers"])
         if base["upstream"]:
             headers["x-warmline-upstream"] = base["upstream"]
-        dialect = dialect_at(path) or dialect_with(headers)
+        query = scope["query_string"].decode("latin-1")
+        dialect = dialect_at(path) or dialect_with(headers, path, query)
+        path, query, from_query = dialect.received(path, query)
+        headers = from_query | headers
         client = _Client(receive, send, self._probes)
         try:
             client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
@@ -56,7 +60,7 @@ class HttpApp:
             else:
                 caller = await self._gate.identify(headers)
                 with self._router.pipeline.admission.admitted(caller.tenant, headers):
-                    await self._proxy(scope, path, dialect, headers, caller, client)
+                    await self._proxy(scope, path, query, dialect, headers, caller, client)
         except Exception as error:
             if client.has_started:
                 raise  # The server then breaks the connection, which is all that is left to say.
@@ -67,33 +71,31 @@ class HttpApp:
         self,
         scope: Message,
         path: str,
+        query: str,
         dialect: Dialect,
         headers: dict[str, str],
         caller: Caller,
         client: "_Client",
     ) -> None:
         method, settings = scope["method"], self._settings
-        is_ours = dialect_at(path) is not None
+        is_ours = bool(endpoint := dialect.endpoint_at(path))
         upload = chunks_of(client.receive) if not is_ours and is_large_upload(headers) else None
         body = (
             b""
             if upload
             else await read_body(client.receive, headers, settings.router.upstream_timeout_seconds)
         )
-        now, address = (
-            self._router.runtime.clock.now(),
-            (quote(path, safe="/:@"), scope["query_string"].decode("latin-1")),
-        )
+        now, address = self._router.runtime.clock.now(), (quote(path, safe="/:@"), query)
         request = Request(
             caller, dialect, headers, body, options_from(headers), now, settings.observe, *address
         )
-        if method == "POST" and path == dialect.counting_endpoint:
+        if method == "POST" and is_ours and endpoint == dialect.counting_endpoint:
             await client.relay(self._side_calls.count_tokens(request))
         elif method == "POST" and is_ours:
             if self._recorder:
-                self._recorder.add(f"/v1{path}", headers, body)
+                self._recorder.add(recorded_path(request), headers, body)
             await client.relay(self._router.answer(request))
-        elif method == "GET" and path == "/models":
+        elif method == "GET" and request.resource == "/models":
             await client.relay(self._side_calls.models(request))
         elif not is_ours and _may_be_the_providers(path, scope):
             await client.relay(await self._side_calls.forward(request, method, upload))
@@ -171,8 +173,10 @@ class _Client:
 
 
 def _may_be_the_providers(path: str, scope: Message) -> bool:
-    looks_like_an_api = "/v1/" in scope["path"] or scope["method"] == "POST" or path.startswith("/models/")
-    return looks_like_an_api and path not in _PAGES and ".." not in path
+    looks_like_an_api = (
+        _VERSION.search(scope["path"]) or scope["method"] == "POST" or path.startswith("/models/")
+    )
+    return bool(looks_like_an_api) and path not in _PAGES and ".." not in path
 
 
 def _error_response(error: Exception, dialect: Dialect, *, is_page: bool) -> Response:

@@ -15,8 +15,10 @@ import msgspec
 from warmline import jsonio
 from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX
 from warmline.errors import InvalidRequest, Misconfigured
+from warmline.providers.base import with_query
 from warmline.runtime import Runtime
-from warmline.trace import PSEUDONYM, Call, Row, parse
+from warmline.trace import PSEUDONYM, Call, Row, parse, path_of
+from warmline_router.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +104,12 @@ class Recorder:
     def _pseudonym(self, secret: bytes) -> bytes:
         kind = GATEWAY_KEY_PREFIX if secret.startswith(GATEWAY_KEY_PREFIX.encode()) else ""
         return f"{kind}{PSEUDONYM}{self._vault.digest('trace', secret.hex()).hex()[:24]}".encode()
+
+
+def recorded_path(request: Request) -> str:
+    """Of the query, only what says how to stream is kept. The rest may hold a secret."""
+    form = request.dialect.stream_query
+    return with_query(path_of(request.path), form if form in request.query else "")
 
 
 def _open_private(path: Path) -> FileIO:

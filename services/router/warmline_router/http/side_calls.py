@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from warmline import jsonio
 from warmline.dialects import DIALECTS, translation
-from warmline.dialects.shapes import as_objects, as_text, parse
+from warmline.dialects.shapes import as_text, parse
 from warmline.errors import NotFound, Unavailable
 from warmline.providers import Call, Refusal
 from warmline.providers.base import salted
@@ -35,7 +35,7 @@ class SideCalls:
         pipeline = self._pipeline
         choice = await pipeline.routing.first_choice(request)
         context = await pipeline.summaries.gather(request, choice, dry_run=True)
-        address = choice.target.upstream.url(request.dialect.counting_endpoint, request.query)
+        address = choice.target.upstream.url(request.path, request.query)
         for limits in (choice.limits, replace(choice.limits, unedited=True)):
             layout = await pipeline.layouts.lay_out(
                 request, context, choice := replace(choice, limits=limits), dry_run=True
@@ -57,6 +57,7 @@ class SideCalls:
         targets = [
             first if each is first.upstream else each.target("", request.dialect)
             for each in self._upstreams.reachable(caller.provider_key, named)
+            if each.fitness(request.dialect)
             if each is first.upstream
             or (caller.may_use_configured_keys and (each.key or not caller.provider_key))
         ]
@@ -65,17 +66,14 @@ class SideCalls:
         if len(listings) < 2:
             yield (listings or replies)[0]
             return
-        listed = (model for reply in listings for model in as_objects(parse(reply.body or b"").get("data")))
-        models = {str(model.get("id")): model for model in listed}
-        yield Response(
-            200, dict(_JSON), jsonio.dumps({"object": "list", "data": [*models.values()], "has_more": False})
-        )
+        merged = request.dialect.replies.model_list(parse(reply.body or b"") for reply in listings)
+        yield Response(200, dict(_JSON), jsonio.dumps(merged))
 
     async def forward(
         self, request: Request, method: str, upload: AsyncIterable[bytes] | None = None
     ) -> Parts:
         """Any other endpoint, unread but for its model. An `upload` has been sent when this returns."""
-        path, fields = request.path, parse(request.body)
+        path, fields = request.resource, parse(request.body)
         model = path.removeprefix("/models/") if path.startswith("/models/") else as_text(fields.get("model"))
         pool = self._upstreams.pool(model[:512], request.dialect, request.caller, request.options.upstream)
         target = home([each for each in pool if each.key != "none"], request.tenant)

@@ -30,7 +30,9 @@ async def _or_else(request: Request, model: str, answer: Answer) -> Parts:
             async for part in parts:
                 yield part
             return
-    async with aclosing(answer(replace(request, body=request.prompt.for_model(model).body))) as parts:
+    prompt = request.prompt.for_model(model)
+    other = replace(request, body=prompt.body, path=prompt.addressed(request.dialect.endpoint))
+    async with aclosing(answer(other)) as parts:
         second = None
         with suppress(WarmlineError):
             second = await anext(parts)

@@ -44,15 +44,16 @@ async def relay(attempt: Attempt, result: Result) -> Parts:
                     result.first_byte_seconds = time.monotonic() - request.arrived
                 yield reader.feed(chunk)
         ending = reader.finish()
-    except Unavailable as error:  # Too late to retry, or to change the status. It may be inside an event.
-        ending = b"" if outcome.complete else b"\n\n" + request.dialect.replies.error_event(str(error))
+    except Unavailable as error:  # Too late to retry, or to change the status.
+        ending = b"" if outcome.complete else reader.broken(request.dialect.replies.error_event(str(error)))
     response.usage = outcome.usage
     yield ending
 
 
 def _is_stream(attempt: Attempt, reply: Reply) -> bool:
     kind = reply.headers.get("content-type", "")  # Some relays label their streams as plain text.
-    return reply.status == 200 and ("event-stream" in kind or (attempt.is_streamed and "json" not in kind))
+    is_whole = "json" in kind and attempt.request.dialect.stream_query in attempt.request.query
+    return reply.status == 200 and ("event-stream" in kind or (attempt.is_streamed and not is_whole))
 
 
 def _response(attempt: Attempt, result: Result, reply: Reply, body: bytes | None) -> Response:

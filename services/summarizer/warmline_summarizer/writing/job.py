@@ -75,7 +75,8 @@ class Job:
         request = self._request
         if not request.sent_body or self._is_uncached:
             return None
-        return dialect_of(request.route.dialect).read(request.sent_body)
+        dialect = dialect_of(request.route.dialect)
+        return dialect.read(request.sent_body, self._prompt.addressed(dialect.endpoint))
 
     @cached_property
     def prefix(self) -> Prompt | None:

@@ -1,0 +1,55 @@
+"""Google's native Gemini."""
+
+import re
+from collections.abc import Container
+from urllib.parse import unquote
+
+from warmline.dialects.base import Dialect
+from warmline.dialects.gemini import paths
+from warmline.dialects.gemini.reply import GeminiReplies
+from warmline.dialects.gemini.request import GeminiPrompt
+from warmline.v1.common_pb2 import DIALECT_GEMINI
+
+_KEY_HEADER = "x-goog-api-key"
+_KEY_IN_QUERY = re.compile(r"(?:^|&)(?:\$|%24)?key=([^&]*)")
+_COLLECTIONS = ("/models", "/tunedModels", "/cachedContents", "/files", "/batches", "/interactions")
+
+
+class _Gemini(Dialect):
+    def endpoint_at(self, path: str) -> str:
+        if not (call := paths.CALL.fullmatch(path)):
+            return ""
+        return self.counting_endpoint if call[1] == paths.COUNT else self.endpoint
+
+    def model_of(self, body: bytes, path: str) -> str:
+        return paths.place_at(path).model
+
+    def claims(self, path: str, query: str, header_names: Container[str]) -> bool:
+        """Under /v1, only the place of the key tells its clients from others."""
+        has_key = _KEY_HEADER in header_names or _KEY_IN_QUERY.search(query) is not None
+        return paths.VERSIONED.match(path) is not None or (has_key and path.startswith(_COLLECTIONS))
+
+    def received(self, path: str, query: str) -> tuple[str, str, dict[str, str]]:
+        """A key leaves the query at once, since addresses are logged, traced and recorded."""
+        key = next(map(unquote, _KEY_IN_QUERY.findall(query)), "")
+        return (
+            path if paths.VERSIONED.match(path) else f"/v1{path}",
+            _KEY_IN_QUERY.sub("", query).lstrip("&"),
+            {_KEY_HEADER: key} if key and key.isprintable() else {},
+        )
+
+
+GEMINI = _Gemini(
+    id=DIALECT_GEMINI,
+    name="gemini",
+    endpoint=paths.endpoint(paths.GENERATE),
+    counting_endpoint=paths.endpoint(paths.COUNT),
+    stream_query=paths.AS_EVENTS,
+    prompts=GeminiPrompt,
+    replies=GeminiReplies(),
+    usual_mode="oai-passthrough",
+    key_headers=(_KEY_HEADER, "authorization"),
+    is_strict=True,
+    is_rare=True,
+    stored_as="gemini",
+)

@@ -1,0 +1,48 @@
+"""Finds the objects of a JSON array in chunks that may end anywhere."""
+
+import re
+
+from warmline.dialects.sse import MAX_EVENT_BYTES
+
+_NEXT_OUTSIDE = re.compile(rb'[{}"]').search
+_REST_OF_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL).match
+
+
+class ArrayReader:
+    """No byte is searched twice over. An object over the limit comes out cut, as no valid JSON."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._at = self._start = self._depth = 0
+        self._is_in_string = False
+
+    def take(self, chunk: bytes) -> list[bytes]:
+        self._buffer += chunk
+        objects = []
+        while brace := self._next_brace():
+            if brace == b"{" and not self._depth:
+                self._start = self._at - 1
+            self._depth = max(0, self._depth + (1 if brace == b"{" else -1))
+            if not self._depth:
+                objects.append(bytes(self._buffer[self._start : self._at]))
+                self._start = self._at
+        done = self._start if self._depth and self._at - self._start < MAX_EVENT_BYTES else self._at
+        del self._buffer[:done]
+        self._at, self._start = self._at - done, 0
+        return objects
+
+    def _next_brace(self) -> bytes:
+        """Empty once the buffer has no more."""
+        buffer = self._buffer
+        while True:
+            if self._is_in_string and (rest := _REST_OF_STRING(buffer, self._at)):
+                self._at = rest.end()
+                if buffer[self._at : self._at + 1] != b'"':
+                    return b""
+                self._at += 1
+            if not (found := _NEXT_OUTSIDE(buffer, self._at)):
+                self._at, self._is_in_string = len(buffer), False
+                return b""
+            self._at, self._is_in_string = found.end(), found[0] == b'"'
+            if not self._is_in_string:
+                return bytes(found[0])

@@ -1,0 +1,43 @@
+"""Google's JSON, in which a name may be in camelCase or snake_case, and a list of one may be that one."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
+
+
+def spellings(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(spelling for name in names for spelling in (name, _snake_case(name))))
+
+
+def spelled(source: Json, name: str) -> str:
+    """As the source spells it, so that writing it there never sets it twice."""
+    return snake if source.get(name) is None and (snake := _snake_case(name)) in source else name
+
+
+def value_of(source: Any, *names: str) -> Any:
+    """Follows names through nested objects."""
+    for name in names:
+        source = source.get(spelled(source, name)) if type(source) is dict else None
+    return source
+
+
+def without(source: Json, names: Iterable[str]) -> Json:
+    left_out = spellings(*names)
+    return {name: value for name, value in source.items() if name not in left_out}
+
+
+def listed(source: Json, name: str) -> list[Json]:
+    value = value_of(source, name) or []
+    items: list[Any] = value if type(value) is list else [value]
+    if not set(map(type, items)) <= {dict}:
+        raise InvalidRequest(f"{name}: a list of objects is required")
+    return items

@@ -1,0 +1,44 @@
+"""Gemini's addresses, which name the API's version, the model and whether the reply is streamed."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from warmline.errors import InvalidRequest
+
+GENERATE, STREAM, COUNT = "generateContent", "streamGenerateContent", "countTokens"
+AS_EVENTS = "alt=sse"  # Without this in its query, a stream is one JSON array.
+USUAL_VERSION = "v1beta"  # It has all of v1, and more.
+
+_VERSION = r"v1(?:alpha|beta)?"
+VERSIONED = re.compile(rf"(?:/upload|/download)?/{_VERSION}(?=/)")
+CALL = re.compile(rf"(?:/{_VERSION})?/models/.+:({GENERATE}|{STREAM}|{COUNT})")
+_NAME = re.compile(rf"(?:/?({_VERSION})/)?(?:/?models/)?(.*)", re.DOTALL)
+
+
+class Place(NamedTuple):
+    version: str
+    model: str
+    action: str
+
+    @property
+    def path(self) -> str:
+        if not self.model or {".", ".."} & set(self.model.split("/")):
+            raise InvalidRequest("model: a model's name is required")
+        return f"/{self.version}/models/{quote(self.model, safe='/:@')}:{self.action}"
+
+
+def place_named(name: str, action: str = GENERATE) -> Place:
+    """`name` is a model's, perhaps after `models/` and a version."""
+    found = _NAME.fullmatch(name)
+    assert found is not None
+    return Place(found[1] or USUAL_VERSION, found[2], action)
+
+
+def place_at(path: str) -> Place:
+    name, _, action = path.rpartition(":")
+    return place_named(unquote(name), action)
+
+
+def endpoint(action: str) -> str:
+    return f"/{USUAL_VERSION}/models/{{model}}:{action}"

@@ -1,0 +1,265 @@
+"""A Gemini request. Each function that it declares counts as a tool, and each turn as a message."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Any, Self
+
+from warmline.dialects.fields import model_in
+from warmline.dialects.gemini import paths
+from warmline.dialects.gemini.fields import listed, spelled, spellings, value_of, without
+from warmline.dialects.prompt import FILE_BYTES_PER_TOKEN, IMAGE_TOKENS, SHORTEST_REASONING_REPLY, Prompt
+from warmline.dialects.shapes import as_count, as_object, as_objects, as_text
+from warmline.errors import InvalidRequest
+from warmline.jsonio import Json, dumps, dumps_long
+from warmline.models.profiles import ModelProfile
+from warmline.prompt.blocks import Block, Kind, text_block
+from warmline.v1.common_pb2 import ROLE_USER, Conversation
+
+_SYSTEM, _CONFIG, _FUNCTIONS = "systemInstruction", "generationConfig", "functionDeclarations"
+_COUNTED = "generateContentRequest"
+_ROUTING_FIELDS = spellings("safetySettings", "labels", "store")
+# None of these is part of a cache's key, and each could spoil an answer to a question of ours.
+_REPLY_FIELDS = ("stopSequences", "temperature", "topP", "topK", "presencePenalty", "frequencyPenalty")
+
+
+class _Chunks(dict[str, Any]):
+    """One reply that the client keeps as it was streamed, a content for each chunk. It goes back so."""
+
+    def __init__(self, contents: list[Json]) -> None:
+        super().__init__(role="model", parts=[part for each in contents for part in listed(each, "parts")])
+        self.contents = contents
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GeminiPrompt(Prompt):
+    version: str = paths.USUAL_VERSION
+    action: str = paths.GENERATE
+    is_wrapped: bool = False  # As the whole request whose tokens are to be counted.
+
+    CONTENT = "parts"
+    SECTIONS = spellings("tools", _SYSTEM, "contents")
+    SETTINGS = spellings("toolConfig", "cachedContent")
+    LIMITS = ()
+
+    @classmethod
+    def read(cls, fields: Json, path: str = "") -> Self:
+        """Without a path, the body's own `model` names the model."""
+        if path:
+            version, model, action = paths.place_at(path)
+        else:
+            version, model, action = paths.place_named(model_in(fields))
+            fields = without(fields, ["model"])
+        counted = as_object(value_of(fields, _COUNTED)) if action == paths.COUNT else {}
+        fields = counted or fields
+        sections = _tools_in(fields), _system_in(fields), _turns_in(fields)
+        return cls(model_in({"model": model}), fields, *sections, version, action, bool(counted))
+
+    @classmethod
+    def from_typed(cls, conversation: Conversation) -> Json:
+        if conversation.tools or any(turn.tool_calls or turn.tool_results for turn in conversation.history):
+            raise InvalidRequest("a conversation with tools cannot be written for Gemini; give a body")
+        contents = [
+            {"role": "user" if turn.role == ROLE_USER else "model", "parts": [{"text": turn.text}]}
+            for turn in conversation.history
+        ]
+        system = {_SYSTEM: {"parts": [{"text": conversation.persona}]}}
+        return (system if conversation.persona.strip() else {}) | {"contents": contents}
+
+    def document(self) -> Json:
+        fields, given = dict(self.fields), value_of(self.fields, _SYSTEM)
+        if self.tools:
+            fields["tools"] = list(_regrouped(listed(fields, "tools"), self.tools))
+        if self.system:
+            fields[spelled(fields, _SYSTEM)] = as_object(given) | {"parts": self.system[0]["parts"]}
+        elif given:
+            del fields[spelled(fields, _SYSTEM)]
+        fields["contents"] = [each for turn in self.messages for each in getattr(turn, "contents", [turn])]
+        if self.is_wrapped or (self.action == paths.COUNT and self.system and not given):
+            return {_COUNTED: {"model": f"models/{self.model}"} | fields}  # Only so is a system text counted.
+        return fields
+
+    @property
+    def portable(self) -> bytes:
+        return dumps_long(self.with_(action=paths.GENERATE, is_wrapped=False).document() | self._name)
+
+    def addressed(self, endpoint: str) -> str:
+        path = paths.Place(self.version, self.model, self.action).path
+        return endpoint.replace(paths.endpoint(paths.GENERATE), path)
+
+    @property
+    def traits(self) -> Json:
+        config = self._config
+        mode = value_of(self.fields, "toolConfig", "functionCallingConfig", "mode")
+        modalities = value_of(config, "responseModalities") or []
+        return {
+            "wants_data": value_of(config, "responseMimeType") not in (None, "", "text/plain")
+            or bool(value_of(config, "responseFormat"))
+            or str(mode).upper() == "ANY"
+            or str(modalities).upper() not in ("[]", "['TEXT']"),
+            "thinks": value_of(config, "thinkingConfig", "thinkingBudget") != 0,
+            "is_partial": bool(value_of(self.fields, "cachedContent")),
+            # Text from the user would end the turn, and with it the thinking that led to the calls.
+            "user_after_tool": False,
+        }
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.action == paths.STREAM
+
+    @property
+    def reply_limit(self) -> int | None:
+        return limit if type(limit := value_of(self._config, "maxOutputTokens")) is int else None
+
+    @property
+    def thinking_budget(self) -> int:
+        return as_count(value_of(self._config, "thinkingConfig", "thinkingBudget"))
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self._config.get("temperature") == 0
+
+    @property
+    def parameters(self) -> Json:
+        return super().parameters | self._name
+
+    def streamed(self, is_streamed: bool) -> Self:
+        action = paths.STREAM if is_streamed else paths.GENERATE
+        return self if action == self.action else self.with_(action=action)
+
+    def for_model(self, model: str) -> Self:
+        return self.with_(model=paths.place_named(model).model, fields=without(self.fields, ["model"]))
+
+    def asking(self, question: str, pause: str) -> Self:
+        return super().asking(question, pause)._configured(without(self._config, _REPLY_FIELDS))
+
+    def asking_alone(self, question: str, model: str) -> Self:
+        fields = {name: self.fields[name] for name in _ROUTING_FIELDS if name in self.fields}
+        return super().asking_alone(question, model).with_(fields=fields)
+
+    def limit_reply(self, tokens: int, profile: ModelProfile) -> Self:
+        config = without(self._config, ["candidateCount"])
+        return self._configured(config | {spelled(config, "maxOutputTokens"): tokens}).streamed(False)
+
+    def shortest_limits(self, profile: ModelProfile) -> Sequence[int]:
+        return (1, SHORTEST_REASONING_REPLY)
+
+    def role_of(self, message: Json) -> str:
+        if (role := message.get("role")) in ("model", "system"):
+            return "assistant" if role == "model" else "system"
+        parts = self.parts_of(message)
+        has_words = any("text" in part for part in as_objects(parts))
+        return "tool" if not has_words and "result" in map(_kind_of, parts) else "user"
+
+    def say(self, role: str, content: str | list[Json]) -> Json:
+        parts = [self.text_part(content)] if isinstance(content, str) else content
+        return super().say("model" if role == "assistant" else role, parts)
+
+    def text_part(self, text: str) -> Json:
+        return {"text": text}
+
+    def thinking_in(self, message: Json) -> list[Json]:
+        return []  # Thought signatures are bound to no prefix, and always go back as they came.
+
+    def blocks_of(self, messages: Sequence[Json]) -> list[Block]:
+        blocks = []
+        for number, message in enumerate(messages):
+            role, parts = self.role_of(message), self.parts_of(message) or [{"text": ""}]
+            blocks += [self.part_block(number, at, role, part) for at, part in enumerate(parts)]
+        return blocks
+
+    def part_block(self, number: int, at: int, role: str, part: Any) -> Block:
+        """Clients drop old signatures as they please, so a block is known without its own."""
+        if type(part) is not dict:
+            return super().part_block(number, at, role, part)
+        if (kind := _kind_of(part)) == "text":
+            return text_block(number, at, role, part["text"])
+        return self.opaque_block(number, at, role, kind, without(part, ["thoughtSignature"]), False)
+
+    def tokens_of(self, part: Json, size: int) -> int:
+        if media := _media_in(part):
+            is_image = as_text(value_of(media, "mimeType")).startswith("image/")
+            return IMAGE_TOKENS if is_image else max(IMAGE_TOKENS, size // FILE_BYTES_PER_TOKEN)
+        shown = as_objects(value_of(part, "functionResponse", "parts"))
+        sizes = [len(dumps_long(each)) for each in shown]
+        return super().tokens_of({}, size - sum(sizes)) + sum(map(self.tokens_of, shown, sizes))
+
+    def words_in(self, message: Json) -> Iterator[str]:
+        for kind, run in groupby(as_objects(self.parts_of(message)), _kind_of):
+            if kind == "text":  # A reply's chunks may end inside a word.
+                yield ("" if message.get("role") == "model" else "\n").join(part["text"] for part in run)
+            elif kind != "thinking":
+                yield from map(_described, run)
+
+    def is_link(self, part: Json) -> bool:
+        return bool(value_of(part, "fileData"))
+
+    @property
+    def _config(self) -> Json:
+        return as_object(value_of(self.fields, _CONFIG))
+
+    @property
+    def _name(self) -> Json:
+        return {"model": f"{self.version}/models/{self.model}"}
+
+    def _configured(self, config: Json) -> Self:
+        return self.with_(fields=self.fields | {spelled(self.fields, _CONFIG): config})
+
+
+def _system_in(fields: Json) -> list[Json]:
+    given = value_of(fields, _SYSTEM)
+    parts = [{"text": given}] if as_text(given) else listed(as_object(given), "parts")
+    return [{"role": "system", "parts": parts}] if parts else []
+
+
+def _turns_in(fields: Json) -> list[Json]:
+    turns: list[Json] = []
+    for is_reply, run in groupby(listed(fields, "contents"), lambda content: content.get("role") == "model"):
+        contents = list(run)
+        turns += [_Chunks(contents)] if is_reply and len(contents) > 1 else contents
+    return turns
+
+
+def _tools_in(fields: Json) -> list[Json]:
+    groups = listed(fields, "tools")
+    functions = [function for group in groups for function in listed(group, _FUNCTIONS)]
+    if not all(as_text(function.get("name")) for function in functions):
+        raise InvalidRequest(f"{_FUNCTIONS}: each needs a name")
+    return functions + [rest for group in groups if (rest := without(group, [_FUNCTIONS, "name"]))]
+
+
+def _regrouped(groups: list[Json], tools: list[Json]) -> Iterator[Json]:
+    """The client's groups, filled with its functions in their new order. Google's own tools stay put."""
+    functions = (tool for tool in tools if "name" in tool)
+    for group in groups:
+        count = len(listed(group, _FUNCTIONS))
+        yield group | {spelled(group, _FUNCTIONS): list(islice(functions, count))} if count else group
+
+
+def _media_in(part: Json) -> Json:
+    return as_object(value_of(part, "inlineData") or value_of(part, "fileData"))
+
+
+def _kind_of(part: Any) -> Kind:
+    if type(part) is not dict:
+        return "other"
+    if part.get("thought"):
+        return "thinking"
+    if type(part.get("text")) is str:
+        return "text"
+    if value_of(part, "functionCall"):
+        return "call"
+    if value_of(part, "functionResponse"):
+        return "result"
+    media_type = as_text(value_of(_media_in(part), "mimeType"))
+    return "document" if media_type.startswith(("application/", "text/")) else "other"
+
+
+def _described(part: Json) -> str:
+    if call := as_object(value_of(part, "functionCall")):
+        return f"[called {call.get('name')} with {dumps(call.get('args') or {}).decode()}]"
+    if result := as_object(value_of(part, "functionResponse")):
+        return f"[the tool returned] {dumps(result.get('response')).decode()}"
+    if media := _media_in(part):
+        return f"[{value_of(media, 'mimeType') or 'file'}]"
+    return dumps(without(part, ["thoughtSignature"])).decode()  # Such as code that the model ran.
