@@ -42,6 +42,10 @@ class Unavailable(WarmlineError):
     status, code = 503, "UNAVAILABLE"
 
 
+class NotSent(Unavailable):
+    """No byte of the request has left, so it cannot have been billed."""
+
+
 class TimedOut(Unavailable):
     status, code = 504, "DEADLINE_EXCEEDED"
 

@@ -42,6 +42,42 @@ async def wire(cleanup):
 
 
 @pytest.fixture
+async def socks(cleanup, wire):
+    """A SOCKS5 proxy that wants a password, and then lets `wire` answer for whichever host was asked for."""
+
+    async def serve(reader, writer):
+        async def counted():
+            return await reader.readexactly((await reader.readexactly(1))[0])
+
+        await reader.readexactly(1), await counted()
+        writer.write(b"\5\2")
+        _, user, password = await reader.readexactly(1), await counted(), await counted()
+        if (user, password) != (b"ann", b"p@ss"):
+            writer.write(b"\1\1")
+            return writer.close()
+        writer.write(b"\1\0")
+        _, host, port = await reader.readexactly(4), await counted(), await reader.readexactly(2)
+        server.asked.append((host.decode(), int.from_bytes(port)))
+        writer.write(b"\5\0\0\1" + bytes(6))
+        if wire.tls:
+            await writer.start_tls(wire.tls)
+        return await wire(reader, writer)
+
+    server = await cleanup.enter_async_context(await asyncio.start_server(serve, "127.0.0.1", 0))
+    server.asked, server.address = [], f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    return server
+
+
+@pytest.fixture
+def tls(wire, tmp_path, monkeypatch):
+    issued, wire.tls = Authority().issue("relay.test"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    for name, text in issued.items():
+        (tmp_path / name).write_text(text)
+    wire.tls.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+
+
+@pytest.fixture
 def set_proxies(monkeypatch):
     def set_proxies(**variables):
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -88,14 +124,7 @@ async def test_plain_http_goes_through_the_proxy(start_gateway, wire, set_proxie
     assert (line, headers["host"]) == ("POST http://relay.test/v1/messages HTTP/1.1", "relay.test")
 
 
-async def test_in_a_tunnel_each_side_sees_only_its_own_secret(
-    start_gateway, wire, set_proxies, tmp_path, monkeypatch
-):
-    issued, wire.tls = Authority().issue("relay.test"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    for name, text in issued.items():
-        (tmp_path / name).write_text(text)
-    wire.tls.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+async def test_in_a_tunnel_each_side_sees_only_its_own_secret(start_gateway, wire, set_proxies, tls):
     set_proxies(HTTPS_PROXY=f"http://ann:p%40ss@{wire.address}")
     gateway = await start_gateway(upstreams=[{"url": "https://relay.test"}])
 
@@ -105,6 +134,40 @@ async def test_in_a_tunnel_each_side_sees_only_its_own_secret(
     assert line == "CONNECT relay.test:443 HTTP/1.1"
     assert outer["proxy-authorization"] == f"Basic {base64.b64encode(b'ann:p@ss').decode()}"
     assert KEY not in str(outer) and KEY in str(inner) and "proxy-authorization" not in inner
+
+
+@pytest.mark.parametrize(("variable", "scheme"), [("ALL_PROXY", "socks5"), ("https_proxy", "socks5h")])
+async def test_a_socks_proxy_looks_the_host_up_and_carries_tls(
+    start_gateway, wire, socks, set_proxies, tls, variable, scheme
+):
+    set_proxies(**{variable: f"{scheme}://ann:p%40ss@{socks.address}"})
+    gateway = await start_gateway(upstreams=[{"url": "https://relay.test"}])
+
+    assert (await gateway.post(messages_body())).status_code == 200
+    assert socks.asked == [("relay.test", 443)] and wire.received[0][0] == "POST /v1/messages HTTP/1.1"
+
+
+async def test_a_certificate_is_checked_behind_socks_too(start_gateway, wire, socks, set_proxies, tls):
+    set_proxies(ALL_PROXY=f"socks5://ann:p%40ss@{socks.address}")
+    response = await (await start_gateway(upstreams=[{"url": "https://other.test"}])).post(messages_body())
+    assert response.status_code == 503 and "certificate" in response.text and not wire.received
+
+
+@pytest.mark.parametrize("form", ["socks5://ann:s3cret@{}", "socks5://{}"])
+async def test_a_socks_proxy_that_refuses_is_named(start_gateway, socks, set_proxies, caplog, form):
+    set_proxies(ALL_PROXY=form.format(socks.address))
+    response = await (await start_gateway(upstreams=[{"url": "http://relay.test"}])).post(messages_body())
+    assert response.status_code == 503 and "proxy" in response.text
+    assert "s3cret" not in response.text + caplog.text
+
+
+def test_a_schemes_own_proxy_comes_before_all_proxy(set_proxies):
+    set_proxies(HTTP_PROXY="http://own.test", ALL_PROXY="socks5://all.test", NO_PROXY="near.test")
+    assert [provider._proxy_for(each, "far.test", None).host for each in ("http", "https")] == [
+        "own.test",
+        "all.test",
+    ]
+    assert provider._proxy_for("https", "near.test", None) is None
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,9 @@ class Probe:
             raise
 
     async def _ask(self, prefix: str, marker: pb.Ttl.ValueType | None) -> pb.Usage:
-        target = replace(self.target, key="callers")
-        call = await target.provider.sign(self._call(prefix, marker), target.credentials(self._key))
-        reply = await self._client.send(call.url, call.headers, call.body)
+        target = self.target if self.target.upstream.has_key else replace(self.target, key="callers")
+        call, credentials = self._call(prefix, marker), target.credentials(self._key)
+        reply = await self._client.call(target.provider, call, credentials)
         body = await reply.read()
         if reply.status == 200 and (outcome := target.dialect.replies.outcome(parse(body))).complete:
             return outcome.usage

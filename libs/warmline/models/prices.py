@@ -55,6 +55,7 @@ class _Listed(NamedTuple):
     rates: Rates | None = None
     has_read_price: bool = False
     per_search: float | None = None
+    is_regional: bool = False  # Bedrock's regional names are listed with their premium.
 
 
 class _Terms(NamedTuple):
@@ -101,7 +102,7 @@ class PriceList:
         if rates is None:
             return None
         profile = profile_for(model)
-        if usage.region:
+        if usage.region and (override or not served.is_regional):
             rates = _scaled(rates, profile.regional_premium)
         guesses_reads = bool(usage.read_tokens) and not has_read_price
         lacks_terms = any(terms) and served == standard
@@ -204,7 +205,8 @@ def _look_up(model: str, quarter_hour: int, tier_steps: int, terms: _Terms) -> _
         price_of("cache_write_1h_mtok"),
     )
     searches = price_of("web_searches_kcount")
-    return _Listed(rates, read is not None, None if searches is None else searches / 1000)
+    per_search = None if searches is None else searches / 1000
+    return _Listed(rates, read is not None, per_search, listed.id.startswith("regional."))
 
 
 def believable(token_ratio: float) -> float:

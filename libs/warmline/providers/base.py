@@ -1,7 +1,8 @@
 """A provider: its facts, and what follows from them. One that needs more than facts has a subclass."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import AsyncIterable, Callable, Mapping
+from typing import Any, Literal, NamedTuple
+from urllib.parse import SplitResult
 
 import msgspec
 
@@ -13,6 +14,9 @@ from warmline.prompt.edits import MarkerStyle
 from warmline.providers import refusals
 from warmline.v1.common_pb2 import Route
 
+# Among a call's credentials, it asks for this machine's cloud identity. No caller's header may carry it.
+SIGN_IN = "x-warmline-sign-in"
+
 _HEADER = "header:"
 
 
@@ -20,6 +24,7 @@ class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     module: str = ""  # In this package, if the facts are not enough. It names its class `PROVIDER`.
     hosts: tuple[str, ...] = ()  # Wildcards work.
     base_path: str = "/v1"
+    exact_path: str = ""  # The base path, where `facts_at` has worked it out.
     key_prefix: str = ""  # A key that starts so can only be this provider's.
     key_header: dict[str, str] = {}  # By dialect. Unset: those that relays read.
     mode: str = ""  # Unset: by the request's dialect.
@@ -28,6 +33,10 @@ class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     also_speaks: tuple[str, ...] = ()  # Of the rare dialects.
     self_hosted: bool = False
     usual_model: str = ""  # For `warmline doctor` to try.
+
+    library: str = ""  # The module that signs in to a cloud. It comes with the extra of the provider's name.
+    signs_in: bool = False  # Where no key is configured.
+    needs_extra: bool = False  # Even with a key.
 
     markers: Literal["all", "charged", "none"] = "none"  # Which models get them: "charged" for their writes.
     openai_cache_fields: bool = False
@@ -57,11 +66,27 @@ class Call(msgspec.Struct, frozen=True, gc=False):
     url: str
     headers: dict[str, str]
     body: bytes
+    method: str = "POST"
+
+
+class Decoder(NamedTuple):
+    """Turns a reply in a provider's own framing into its dialect's."""
+
+    content_type: str
+    decode: Callable[[AsyncIterable[bytes]], AsyncIterable[bytes]]
 
 
 class Provider:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
+
+    def facts_at(self, address: SplitResult) -> Facts:
+        """The facts of one configured address."""
+        return self.facts
+
+    def region(self, url: str, model: str) -> str:
+        """Where the address or the model's name confines inference to, which may cost more."""
+        return ""
 
     def profile(self, model: str) -> ModelProfile:
         """A needless marker costs nothing, and a missing one the whole saving."""
@@ -115,7 +140,14 @@ class Provider:
         return {name: f"Bearer {key}" if name == "authorization" else key for name in names if key}
 
     async def sign(self, call: Call, credentials: Mapping[str, str]) -> Call:
-        return Call(call.url, {**call.headers, **credentials}, call.body)
+        """The call as it goes on the wire."""
+        headers = {**call.headers, **credentials}
+        headers.pop(SIGN_IN, None)
+        return Call(call.url, headers, call.body, call.method)
+
+    def decoder(self, call: Call, status: int) -> Decoder | None:
+        """For the reply to a signed call."""
+        return None
 
     def classify(self, status: int, body: bytes) -> refusals.Refusal | None:
         return refusals.classify(status, body)

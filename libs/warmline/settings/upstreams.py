@@ -31,6 +31,8 @@ class UpstreamSettings(Section):
     """Unset: the caller's own."""
     api_key_env: str = ""
     """The environment variable that holds the key."""
+    sign_in: bool | None = None
+    """Use this machine's cloud credentials. Unset: on a cloud without a key, if its extra is installed."""
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     """Sent with every call, over the client's own."""
     pin: str = Field(default="", max_length=256)

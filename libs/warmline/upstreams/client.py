@@ -13,11 +13,13 @@ from typing import Any, cast
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+import aiohttp_socks
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
 from warmline.asgi import decoded
-from warmline.errors import TimedOut, Unavailable
+from warmline.errors import NotSent, TimedOut, Unavailable
+from warmline.providers.base import Call, Decoder, Provider
 from warmline.settings import LOOPBACK_HOSTS, MAX_BODY_BYTES
 
 _CONNECT_SECONDS = 10.0
@@ -27,6 +29,14 @@ _RESET_SECONDS = 0.1
 _MAX_REPLY_BYTES = 2 * MAX_BODY_BYTES
 _NOT_SHOWN = re.compile(r"\?\S*| ssl:<.*?>")  # An address's query may hold a secret.
 _PROXY_ERRORS = (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError)
+_SOCKS_ERRORS = (
+    aiohttp_socks.ProxyError,
+    aiohttp_socks.ProxyConnectionError,
+    aiohttp_socks.ProxyTimeoutError,
+)
+_SOCKS4, _SOCKS5 = aiohttp_socks.ProxyType.SOCKS4, aiohttp_socks.ProxyType.SOCKS5
+_SOCKS = {"socks": _SOCKS5, "socks5": _SOCKS5, "socks5h": _SOCKS5, "socks4": _SOCKS4, "socks4a": _SOCKS4}
+_SOCKS_PORT = 1080
 
 _parsed_url = lru_cache(maxsize=256)(httpx.URL)
 _sockets_used: ContextVar[list[int]] = ContextVar("sockets_used")
@@ -41,6 +51,10 @@ class Reply:
         self._response = response
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._body: bytes | None = None
+        self._decoder: Decoder | None = None
+
+    def decode_with(self, decoder: Decoder) -> None:
+        self._decoder, self.headers["content-type"] = decoder, decoder.content_type
 
     @property
     def retry_after(self) -> float:
@@ -55,7 +69,8 @@ class Reply:
     async def __aenter__(self) -> AsyncIterable[bytes]:
         """The body's chunks. Leaving the block closes the reply."""
         is_encoded = "content-encoding" in self.headers  # Some hosts compress unasked.
-        return self._response.aiter_bytes() if is_encoded else self._stream
+        chunks = self._response.aiter_bytes() if is_encoded else self._stream
+        return self._decoder.decode(chunks) if self._decoder else chunks
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         await self.close()
@@ -90,6 +105,21 @@ class UpstreamClient:
 
     def __init__(self, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.transport = transport or Network()
+
+    async def call(
+        self,
+        provider: Provider,
+        call: Call,
+        credentials: Mapping[str, str],
+        timeout: float = 600,
+        upload: AsyncIterable[bytes] | None = None,
+    ) -> Reply:
+        """Signs and sends a call. Whatever the provider's own framing, the reply is in the call's dialect."""
+        call = await provider.sign(call, credentials)
+        reply = await self.send(call.url, call.headers, upload or call.body, call.method, timeout)
+        if decoder := provider.decoder(call, reply.status):
+            reply.decode_with(decoder)
+        return reply
 
     async def send(
         self,
@@ -130,7 +160,7 @@ class Network(httpx.AsyncBaseTransport):
     """
 
     def __init__(self) -> None:
-        self._transports: dict[tuple[str | None, bool], _Transport] = {}
+        self._transports: dict[tuple[httpx.URL | None, bool], _Transport] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
@@ -162,15 +192,15 @@ class Network(httpx.AsyncBaseTransport):
 
 
 class _Transport(AiohttpTransport):
-    def __init__(self, proxy: str | None, *, pools: bool) -> None:
-        super().__init__(proxy=httpx.Proxy(proxy) if proxy else None)
+    def __init__(self, proxy: httpx.URL | None, *, pools: bool) -> None:
+        self._socks = proxy if proxy and proxy.scheme in _SOCKS else None
+        super().__init__(proxy=httpx.Proxy(proxy) if proxy and not self._socks else None)
         self._pools = pools
 
     def get_client(self) -> aiohttp.ClientSession:
         reuse: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS} if self._pools else {"force_close": True}
-        return aiohttp.ClientSession(
-            connector=_Connector(limit=0, **reuse), cookie_jar=aiohttp.DummyCookieJar()
-        )
+        connector = _SocksConnector(self._socks, **reuse) if self._socks else _Connector(limit=0, **reuse)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -180,6 +210,21 @@ class _Connector(aiohttp.TCPConnector):
         if connection.transport and (original := connection.transport.get_extra_info("socket")):
             _sockets_used.get().append(socket.dup(original.fileno()))
         return connection
+
+
+class _SocksConnector(aiohttp_socks.ProxyConnector):
+    """The proxy looks names up, unless it is too old to. Its resets say nothing of what the host has read."""
+
+    def __init__(self, proxy: httpx.URL, **reuse: Any) -> None:
+        address = (proxy.host, proxy.port or _SOCKS_PORT, _SOCKS[proxy.scheme])
+        account = (proxy.username or None, proxy.password or None)
+        super().__init__(*address, *account, rdns=proxy.scheme != "socks4", limit=0, **reuse)
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        try:
+            return await super().connect(*arguments, **options)
+        except (*_SOCKS_ERRORS, OSError, EOFError) as error:
+            raise NotSent(f"the connection through the proxy failed: {str(error) or 'no answer'}") from None
 
 
 def _was_unsent(error: BaseException | None) -> bool:
@@ -201,15 +246,18 @@ async def _was_reset(descriptor: int) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _proxy_for(scheme: str, host: str, port: int | None) -> str | None:
-    proxy = getproxies().get(scheme)
+def _proxy_for(scheme: str, host: str, port: int | None) -> httpx.URL | None:
+    proxies = getproxies()
+    proxy = proxies.get(variable := scheme if scheme in proxies else "all")
     if not proxy or host in LOOPBACK_HOSTS or proxy_bypass(f"{host}:{port}" if port else host):
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     with suppress(httpx.InvalidURL):
-        if (address := httpx.URL(proxy)).scheme in ("http", "https") and address.host:
-            return proxy
-    raise Unavailable(f"{scheme.upper()}_PROXY: the proxy's address must be http://HOST:PORT, or https://")
+        if (address := httpx.URL(proxy)).scheme in ("http", "https", *_SOCKS) and address.host:
+            return address
+    raise Unavailable(
+        f"{variable.upper()}_PROXY: the proxy's address must be http://HOST:PORT, or https:// or socks5://"
+    )
 
 
 def _failure(error: Exception) -> Unavailable:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -17,7 +18,7 @@ from warmline.dialects import DIALECTS, Dialect
 from warmline.errors import InvalidRequest, Misconfigured, NotFound
 from warmline.models.profiles import ModelProfile, profile_for
 from warmline.providers import PROVIDERS, Provider, provider_named
-from warmline.providers.base import with_query
+from warmline.providers.base import SIGN_IN, with_query
 from warmline.settings import Settings
 from warmline.settings.upstreams import UpstreamSettings
 from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Route
@@ -40,11 +41,14 @@ class Upstream:
         self.name = chosen.name or self.origin
         self.is_known = bool(by_host := providers.provider_at(self.hostname))
         self.provider = _checked(chosen.provider or by_host or settings.provider)
-        self.facts = provider_named(self.provider).facts
+        self.facts = provider_named(self.provider).facts_at(address)
         self.mode = chosen.mode or settings.mode or self.facts.mode
         self.only = providers.only_dialect(self.facts, path)
         self.key, self.is_shared = _configured_key(chosen), settings.needs_keys
-        self._base, self._query = f"{address.scheme}://{address.netloc}{self._base_path(path)}", address.query
+        self.signs_in = self._signs_in()
+        self.has_key = bool(self.key) or self.signs_in  # The machine's cloud identity is the operator's key.
+        base_path = self.facts.exact_path or self._base_path(path)
+        self._base, self._query = f"{address.scheme}://{address.netloc}{base_path}", address.query
 
     @property
     def may_be_self_hosted(self) -> bool:
@@ -94,7 +98,22 @@ class Upstream:
         is_claude = provider.profile(known_model or model).family == "claude"
         is_stated = bool(chosen.self_hosted or self.provider)
         self_hosted = self.may_be_self_hosted and (is_stated or (profile.open_weights and not is_claude))
-        return Target(self, route, provider, dialect, known_model or model, profile, is_claude, self_hosted)
+        region = provider.region(route.url, model)
+        return Target(
+            self, route, provider, dialect, known_model or model, profile, is_claude, self_hosted, region
+        )
+
+    def _signs_in(self) -> bool:
+        facts, asked = self.facts, self.settings.sign_in
+        has_key = self.key or any(
+            name.endswith(("api-key", "authorization")) for name in self.settings.headers
+        )
+        if asked and (has_key or not facts.library):
+            raise Misconfigured("upstreams.sign_in: it is for bedrock, vertex and azure, in place of a key")
+        is_wanted = _either(asked, facts.signs_in and not has_key)
+        if not (is_wanted or facts.needs_extra):
+            return False
+        return _has_extra(self.provider, is_needed=bool(asked) or facts.needs_extra) and is_wanted
 
     def _base_path(self, path: str) -> str:
         """People paste a host, a base with or without its version, or a whole endpoint."""
@@ -116,6 +135,7 @@ class Target:
     profile: ModelProfile
     is_claude: bool
     self_hosted: bool
+    region: str
     key: Literal["configured", "callers", "none"] = "configured"  # Which one it is sent.
 
     @property
@@ -128,6 +148,8 @@ class Target:
 
     def credentials(self, callers_key: str = "") -> dict[str, str]:
         """The headers that sign a call, the upstream's configured ones included."""
+        if self.key == "configured" and self.upstream.signs_in:
+            return {SIGN_IN: "yes"} | self.upstream.settings.headers
         key = {"configured": self.upstream.key, "callers": callers_key}.get(self.key, "")
         return self.provider.key_headers(key, self.dialect) | self.upstream.settings.headers
 
@@ -177,7 +199,7 @@ class Upstreams:
             raise NotFound(f"no upstream is configured for the model {model!r}")
         if not (serving := fittest(serving, client)):
             raise NotFound("no upstream for this model speaks the request's format; add one with --upstream")
-        suited = [each for each in serving if each.key or each.facts.key_prefix == prefix]
+        suited = [each for each in serving if each.has_key or each.facts.key_prefix == prefix]
         targets = [each.target(model, client) for each in suited or serving]
         # A summary is bound to a history as it is spoken, so all members must be spoken to alike.
         alike = [
@@ -185,7 +207,9 @@ class Upstreams:
             for each in targets
             if (each.route.mode, each.dialect) == (targets[0].route.mode, targets[0].dialect)
         ]
-        pool = [each if each.upstream.key and is_trusted else replace(each, key="callers") for each in alike]
+        pool = [
+            each if each.upstream.has_key and is_trusted else replace(each, key="callers") for each in alike
+        ]
         return pool if self._share_keys or not has_key else _with_one_key_holder(pool)
 
 
@@ -218,6 +242,19 @@ def _checked(provider: str) -> str:
     if provider and provider not in PROVIDERS:
         raise Misconfigured(f"provider: {provider!r} is not one of {', '.join(PROVIDERS)}")
     return provider
+
+
+@cache  # Several services resolve upstreams, and one warning is enough.
+def _has_extra(provider: str, *, is_needed: bool) -> bool:
+    try:
+        import_module(provider_named(provider).facts.library)
+    except ImportError:
+        advice = f"install Warmline with the `{provider}` extra"
+        if is_needed:
+            raise Misconfigured(f"upstreams: {provider} needs its maker's library: {advice}") from None
+        log.warning("Each caller's own key goes to %s. To sign in as this machine, %s", provider, advice)
+        return False
+    return True
 
 
 def _configured_key(chosen: UpstreamSettings) -> str:

@@ -59,7 +59,7 @@ class SideCalls:
             for each in self._upstreams.reachable(caller.provider_key, named)
             if each.fitness(request.dialect)
             if each is first.upstream
-            or (caller.may_use_configured_keys and (each.key or not caller.provider_key))
+            or (caller.may_use_configured_keys and (each.has_key or not caller.provider_key))
         ]
         replies = await asyncio.gather(*(self._list(request, target) for target in targets))
         listings = [reply for reply in replies if reply.status == 200]
@@ -97,6 +97,8 @@ class SideCalls:
             async with asyncio.timeout(_LISTING_SECONDS):
                 reply = await self._send(request, target, "GET")
                 body = translation(request.dialect, target.dialect).models(await reply.read())
+        except NotFound as error:
+            return Response(404, dict(_JSON), request.dialect.error_body(404, str(error)))
         except (Unavailable, TimeoutError) as error:
             message = str(error) or "the upstream did not answer in time"
             return Response(503, dict(_JSON), request.dialect.error_body(503, message))
@@ -110,12 +112,9 @@ class SideCalls:
         headers |= {name: request.headers[name] for name in sizes if name in request.headers}
         is_translated = target.dialect is not request.dialect
         credentials = credentials_for(request.caller, request.headers, target, is_translated=is_translated)
-        call = Call(target.upstream.url(request.path, request.query), headers, request.body)
-        call, timeout = (
-            await target.provider.sign(call, credentials),
-            self._runtime.settings.router.upstream_timeout_seconds,
-        )
-        return await self._runtime.client.send(call.url, call.headers, upload or call.body, method, timeout)
+        call = Call(target.upstream.url(request.path, request.query), headers, request.body, method)
+        timeout = self._runtime.settings.router.upstream_timeout_seconds
+        return await self._runtime.client.call(target.provider, call, credentials, timeout, upload)
 
 
 async def _relayed(reply: Reply) -> Parts:

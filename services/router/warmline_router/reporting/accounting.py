@@ -20,6 +20,7 @@ _SHOWN_CHARACTERS = 80
 
 
 def usage_record(request: Request, target: Target, usage: Usage) -> UsageRecord:
+    usage.region = usage.region or target.region
     return UsageRecord(
         request_id=request.id,
         tenant=request.tenant,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 from cachetools import LRUCache
 
-from warmline.errors import Unavailable
+from warmline.errors import NotSent, Unavailable
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
 from warmline.upstreams.resolving import Target
@@ -22,6 +22,7 @@ _CHECK_TIMEOUT_SECONDS = 5
 _RATE_REST_SECONDS, _ACCOUNT_REST_SECONDS, _LONGEST_REST_SECONDS = 10, 60, 3600
 _GATEWAY_ERRORS = (502, 503, 504)
 _NEVER_CONNECTED = (
+    NotSent,
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
     aiohttp.ClientHttpProxyError,

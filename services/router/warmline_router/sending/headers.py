@@ -49,7 +49,8 @@ def credentials_for(
     if target.key != "callers":
         return usual
     own = {name: value for name in _OTHER_KEYS if _is_own_key(value := headers.get(name, ""))}
-    names = () if is_translated or len(target.dialect.key_headers) < 2 else target.dialect.key_headers
+    has_one_place = is_translated or target.provider.facts.library or len(target.dialect.key_headers) < 2
+    names = () if has_one_place else target.dialect.key_headers
     as_sent = {name: value for name in names if _is_own_key(value := headers.get(name, ""))}
     return own | (as_sent | target.upstream.settings.headers if as_sent else usual)
 

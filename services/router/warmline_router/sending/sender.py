@@ -39,11 +39,8 @@ class Sender:
     ) -> None:
         provider = attempt.target.provider
         try:
-            call = await provider.sign(attempt.call, attempt.credentials)
-            result.reply = reply = await self._runtime.client.send(
-                call.url, call.headers, call.body, timeout=timeout
-            )
-            result.status = reply.status
+            reply = await self._runtime.client.call(provider, attempt.call, attempt.credentials, timeout)
+            result.reply, result.status = reply, reply.status
             if is_whole or reply.status >= 400:
                 result.refusal = provider.classify(reply.status, await reply.read())
         except Unavailable as error:

@@ -10,6 +10,7 @@ from warmline.dialects.shapes import parse
 from warmline.errors import Forbidden, Misconfigured, Unavailable
 from warmline.models.profiles import profile_for
 from warmline.providers import Refusal, provider_for
+from warmline.providers.base import SIGN_IN
 from warmline.runtime import Runtime
 from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import Purpose, Route
@@ -45,6 +46,7 @@ class Endpoint:
         }
         if caller.is_service:
             return Endpoint(route, given)
+        given.pop(SIGN_IN, None)
         dialect = dialect_of(route.dialect)
         for upstream in upstreams.reachable(caller.provider_key):
             if upstream.url(dialect.endpoint) in (route.url, route.url.partition("?")[0]):
@@ -83,13 +85,13 @@ async def ask(
     """Return the text of a finished reply, or raise. Either way, what was spent is added to `calls`."""
     provider, replies = provider_for(endpoint.route), dialect_of(endpoint.route.dialect).replies
     call = provider.prepare(endpoint.route, prompt, {"content-type": "application/json"})
-    call = await provider.sign(call, endpoint.headers)
-    reply = await runtime.client.send(call.url, call.headers, call.body)
+    reply = await runtime.client.call(provider, call, endpoint.headers)
     if provider.classify(reply.status, body := await reply.read()) == Refusal.TOO_LONG:
         raise TooLong("the upstream found the prompt too long")
     if reply.status != 200:  # Its message is left out: it may quote the conversation.
         raise Unavailable(f"the upstream answered {reply.status}")
     outcome = replies.outcome(document := parse(body))
+    outcome.usage.region = outcome.usage.region or provider.region(call.url, prompt.model)
     calls.append(
         ModelCall(
             id=secrets.token_hex(16),

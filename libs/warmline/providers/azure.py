@@ -1,0 +1,49 @@
+"""Microsoft's Azure: OpenAI's API under `/openai`, and Anthropic's under `/anthropic`."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import cached_property
+from urllib.parse import SplitResult
+
+from msgspec.structs import replace
+
+from warmline.dialects import Dialect
+from warmline.providers.base import Call, Facts
+from warmline.providers.cloud import Cloud
+
+_DEPLOYMENT = re.compile(r".*/openai/deployments/[^/]+")
+_IDENTITY_VARIABLES = ("AZURE_CLIENT_ID", "AZURE_TOKEN_CREDENTIALS")
+_TOKEN = "eyJ"  # How Entra's tokens begin.
+
+
+class Azure(Cloud[str]):
+    def facts_at(self, address: SplitResult) -> Facts:
+        """Keys are the rule here, so signing in needs a sign. Dated API versions lack the cache's fields."""
+        deployment, path = _DEPLOYMENT.match(address.path), address.path.rstrip("/")
+        return replace(
+            self.facts,
+            exact_path=deployment[0] if deployment else "/openai/v1" * (path in ("", "/openai")),
+            openai_cache_fields="api-version=20" not in address.query,
+            signs_in=any(map(os.environ.get, _IDENTITY_VARIABLES)),
+        )
+
+    def key_headers(self, key: str, dialect: Dialect) -> dict[str, str]:
+        is_token = key.startswith(_TOKEN)
+        return {"authorization": f"Bearer {key}"} if is_token else super().key_headers(key, dialect)
+
+    def identity(self) -> str:
+        return self._tokens()
+
+    def signed(self, call: Call, identity: str) -> Call:
+        return replace(call, headers=call.headers | {"authorization": f"Bearer {identity}"})
+
+    @cached_property
+    def _tokens(self) -> Callable[[], str]:
+        from azure.identity import DefaultAzureCredential, get_bearer_token_provider
+
+        scope = "https://cognitiveservices.azure.com/.default"
+        return get_bearer_token_provider(DefaultAzureCredential(), scope)
+
+
+PROVIDER = Azure

@@ -1,0 +1,149 @@
+"""What the clouds share: signing in as this machine, and hosting Claude in a form of their own.
+
+A call stays in its maker's form until it is sent, so pings, summaries and counts need know nothing of this.
+"""
+
+import asyncio
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Generic, TypeVar
+from urllib.parse import quote, urlsplit
+
+from warmline import jsonio
+from warmline.dialects.messages import MESSAGES
+from warmline.dialects.shapes import as_object, as_objects, as_text, parse
+from warmline.errors import InvalidRequest, NotSent
+from warmline.jsonio import Json
+from warmline.providers.base import SIGN_IN, Call, Decoder, Facts, Provider
+from warmline.providers.refusals import Refusal
+
+log = logging.getLogger(__name__)
+
+SIGN_IN_SECONDS = 20
+_FIRST_VERSION = "2023-06-01"
+_SHORT_REPLY_BYTES = 2**20
+_BY_STATUS = {403: Refusal.ACCOUNT, 408: Refusal.UNAVAILABLE, 424: Refusal.UNAVAILABLE}
+# A cloud refuses a whole request for these. If the request uses their features, it still says so.
+_FIRST_PARTY_BETAS = re.compile(
+    "oauth|prompt-caching|extended-cache-ttl|token-counting|pdfs|fast-mode|redact-thinking|effort"
+    "|token-efficient-tools|files-api|mcp-|code-execution|skills|web-fetch|advisor-tool"
+)
+_RENAMED_BETAS = {"advanced-tool-use-2025-11-20": "tool-search-tool-2025-10-19"}
+# Later models have no date in their names.
+_DATES = {
+    "claude-sonnet-4": "20250514",
+    "claude-opus-4": "20250514",
+    "claude-opus-4-1": "20250805",
+    "claude-sonnet-4-5": "20250929",
+    "claude-haiku-4-5": "20251001",
+    "claude-opus-4-5": "20251101",
+}
+_ANTHROPICS_NAME = re.compile(r"(claude-[a-z\d-]+?)(?:-0|-latest|-(\d{8}))?")
+
+Identity = TypeVar("Identity")
+
+
+class Cloud(Provider, ABC, Generic[Identity]):
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._thread = ThreadPoolExecutor(1, f"sign-in-{facts.module}")
+        self._asking: Future[Identity] | None = None
+
+    @abstractmethod
+    def identity(self) -> Identity:
+        """From the maker's library, which finds, keeps and renews it. It may block."""
+
+    @abstractmethod
+    def signed(self, call: Call, identity: Identity) -> Call: ...
+
+    def addressed(self, call: Call) -> Call:
+        """The call in the cloud's own form."""
+        return call
+
+    async def sign(self, call: Call, credentials: Mapping[str, str]) -> Call:
+        call = self.addressed(await super().sign(call, credentials))
+        return self.signed(call, await self._identity()) if SIGN_IN in credentials else call
+
+    def classify(self, status: int, body: bytes) -> Refusal | None:
+        return _BY_STATUS.get(status) or super().classify(status, body)
+
+    async def _identity(self) -> Identity:
+        """Calls that come together share one question, so a slow token server holds up only one thread."""
+        if self._asking is None or self._asking.done():
+            self._asking = self._thread.submit(self.identity)
+        try:
+            return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._asking)), SIGN_IN_SECONDS)
+        except Exception as error:  # Each library has its own, and their words are for the operator only.
+            log.warning("Signing in to %s failed: %.300r", self.facts.module, error)
+            raise NotSent(
+                f"Warmline could not sign in to {self.facts.module} ({type(error).__name__}): give it "
+                "the cloud's credentials, or set the upstream's api_key, or sign_in = false"
+            ) from None
+
+
+def name_and_date(model: str) -> tuple[str, str]:
+    """Of a model as Anthropic names it. Both are empty for any other name, such as a cloud's own."""
+    found = _ANTHROPICS_NAME.fullmatch(model)
+    return (found[1], found[2] or _DATES.get(found[1], "")) if found else ("", "")
+
+
+def in_path(model: str, safe: str = "") -> str:
+    if not model.strip("."):
+        raise InvalidRequest("model: this upstream needs a model's name")
+    return quote(model, safe=safe)
+
+
+def at_path(url: str, path: str) -> str:
+    """Anthropic's SDKs add `beta=true`, which no cloud knows."""
+    address = urlsplit(url)
+    query = "&".join(each for each in address.query.split("&") if each != "beta=true")
+    return address._replace(path=path, query=query).geturl()
+
+
+def hosted_claude(call: Call) -> tuple[Json, dict[str, str]]:
+    """A Messages call's fields and headers, without what only Anthropic's own API takes."""
+    fields, headers = jsonio.loads(call.body), dict(call.headers)
+    fields.pop("service_tier", None)
+    for part in (fields, *as_objects(fields.get("system")), *as_objects(fields.get("tools"))):
+        as_object(part.get("cache_control")).pop("scope", None)
+    asked = filter(None, map(str.strip, headers.pop("anthropic-beta", "").split(",")))
+    if betas := [_RENAMED_BETAS.get(beta, beta) for beta in asked if not _FIRST_PARTY_BETAS.match(beta)]:
+        headers["anthropic-beta"] = ",".join(dict.fromkeys(betas))
+    return fields, headers
+
+
+def move_version(fields: Json, headers: dict[str, str], first: str) -> None:
+    """Into the body. Only for the API's first version has each cloud a name of its own."""
+    version = headers.pop("anthropic-version", _FIRST_VERSION)
+    fields.setdefault("anthropic_version", first if version == _FIRST_VERSION else version)
+
+
+def rewriting(rewrite: Callable[[bytes], bytes]) -> Decoder:
+    """For a short reply that is no stream."""
+
+    async def decode(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        body = bytearray()
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > _SHORT_REPLY_BYTES:
+                break
+        yield rewrite(bytes(body))
+
+    return Decoder("application/json", decode)
+
+
+def claude_errors(status: int) -> Decoder:
+    return rewriting(partial(_as_anthropics_error, status))
+
+
+def _as_anthropics_error(status: int, body: bytes) -> bytes:
+    """AWS sends a bare message. Google sends an `error`, which on a streaming path is in a list."""
+    said = parse(body.strip().removeprefix(b"[").removesuffix(b"]"))
+    if said.get("type") == "error":
+        return jsonio.dumps(said)
+    message = as_text((as_object(said.get("error")) or said).get("message") or said.get("Message"))
+    return MESSAGES.error_body(status, message or body[:1000].decode(errors="replace"))
