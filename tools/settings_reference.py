@@ -7,7 +7,7 @@ import ast
 import inspect
 import json
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -36,6 +36,8 @@ def sections(model: type[BaseModel], table: str, prefix: str | None, about: str 
     meanings, rows = descriptions(model), []
     inner_sections: list[str] = []
     for name, field in model.model_fields.items():
+        if model.__doc__ and f"`{name}`" in model.__doc__ and name not in model.__annotations__:
+            continue  # Inherited, and described in another table.
         inner = next((kind for kind in kinds(field.annotation) if is_table(kind)), None)
         path, variable = f"{table}.{name}".lstrip("."), prefix and prefix + name.upper()
         container, meaning = get_origin(field.annotation), meanings.get(name, "")
@@ -63,7 +65,9 @@ def sections(model: type[BaseModel], table: str, prefix: str | None, about: str 
 
 def descriptions(model: type[BaseModel]) -> dict[str, str]:
     found = {}
-    for pair in pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(model)).body[0])):
+    classes = (kind for kind in reversed(model.__mro__) if kind.__module__.startswith("warmline"))
+    nodes = (ast.iter_child_nodes(ast.parse(inspect.getsource(kind)).body[0]) for kind in classes)
+    for pair in pairwise(chain.from_iterable(nodes)):
         match pair:
             case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
                 found[name] = " ".join(text.split())

@@ -23,7 +23,7 @@ from warmline_cli.replay.player import open_player
 from warmline_cli.serving.servers import serving
 from warmline_cli.serving.signals import stop_event
 from warmline_cli.simulator import SimulatedProvider
-from warmline_summarizer.daily.file import FILE_NAME
+from warmline_summarizer.daily.file import file_name
 
 _TURNS = 6
 _SESSION = "demo-chat"
@@ -43,7 +43,7 @@ async def run(*, keep_serving: bool, http_port: int) -> None:
             if keep_serving:
                 click.echo(f"Filling the stats with {_PAST_DAYS} days of made-up traffic.")
                 await _play_past_days(settings)
-            (settings.data_dir / FILE_NAME).write_text(Dice(0).document("Today", 1500), "utf-8")
+            (settings.data_dir / file_name()).write_text(Dice(0).document("Today", 1500), "utf-8")
             async with open_runtime(settings) as runtime, serving(runtime) as gateway:
                 await _converse(runtime, gateway.url)
                 if keep_serving:

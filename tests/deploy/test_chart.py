@@ -261,3 +261,9 @@ def test_the_router_is_scraped_with_a_key(render):
 def test_bad_values_are_refused_with_their_cause(render, values, cause):
     with pytest.raises(ValueError, match=cause):
         render(**values)
+
+
+@pytest.mark.parametrize(("text", "has_job"), [({"files": ["news.md"]}, True), ({}, False)])
+def test_a_named_daily_text_with_sources_brings_the_job(render, text, has_job):
+    objects = render(EVERYTHING, config={"daily": {"files": None, "texts": {"mira": text}}})
+    assert (("CronJob", "gate-daily") in objects) == has_job

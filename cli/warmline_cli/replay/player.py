@@ -17,12 +17,12 @@ from warmline.errors import Misconfigured
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline.settings.cluster import ClusterSettings
-from warmline.settings.summaries import DailySettings
+from warmline.settings.summaries import DailySettings, NamedDailySettings
 from warmline.trace import Call
 from warmline_cli.serving.wiring import build_router
 from warmline_router.http.app import HttpApp
 from warmline_router.service import Router
-from warmline_summarizer.daily.file import FILE_NAME
+from warmline_summarizer.daily.file import file_name
 
 _AFTERMATH_SECONDS = 7 * 86_400  # Timers that keep setting new ones are followed no further.
 _PATIENT = ClusterSettings(deadline_seconds=600)  # A busy machine must not change the result.
@@ -98,11 +98,13 @@ async def open_player(
 
 @contextmanager
 def throw_away(settings: Settings) -> Iterator[Settings]:
-    """The same policy in a temporary data folder, which borrows nothing but the daily file."""
+    """The same policy in a temporary data folder, which borrows nothing but the daily files."""
+    texts = dict.fromkeys(settings.daily.texts, NamedDailySettings())  # A replay's tenants are its own.
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
-        if (daily := settings.data_dir / FILE_NAME).exists():
+        files = (settings.data_dir / file_name(name) for name in settings.daily.by_name)
+        for daily in filter(Path.exists, files):
             try:
-                shutil.copyfile(daily, Path(folder, FILE_NAME))
+                shutil.copyfile(daily, Path(folder, daily.name))
             except OSError as error:
                 raise Misconfigured(f"cannot read {daily}: {error.strerror}") from None
         yield settings.model_copy(
@@ -115,7 +117,7 @@ def throw_away(settings: Settings) -> Iterator[Settings]:
                 "workers": 1,
                 "record": None,
                 "cluster": _PATIENT,
-                "daily": DailySettings(time_zone=settings.daily.time_zone),
+                "daily": DailySettings(time_zone=settings.daily.time_zone, texts=texts),
             }
         )
 

@@ -1,10 +1,13 @@
 """`[summaries]` and `[daily]`: BP3 and BP2."""
 
+from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from pydantic import HttpUrl, NonNegativeInt, PositiveInt
+from pydantic import Field, HttpUrl, NonNegativeInt, PositiveInt
 
 from warmline.settings.base import Section, UserPath
+
+_DailyName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]  # It is part of a file's name.
 
 
 class SummarySettings(Section):
@@ -39,11 +42,7 @@ class DigestSettings(Section):
     """A digest that is cut off is not used."""
 
 
-class DailySettings(Section):
-    schedule: str = "0 0 * * *"
-    """A cron line. A missed refresh runs at start-up."""
-    time_zone: ZoneInfo = ZoneInfo("UTC")
-    """For the schedule and the date."""
+class DailySources(Section):
     template: UserPath | None = None
     """A Jinja file, given `date`, `weekday`, `digest` and `sources`, each with `name` and `text`. Unset: the
     date, then the digest or the sources."""
@@ -57,3 +56,27 @@ class DailySettings(Section):
     @property
     def has_sources(self) -> bool:
         return bool(self.template or self.files or self.urls)
+
+
+class NamedDailySettings(DailySources):
+    """Also takes `template`, `files`, `urls` and `digest`, as `[daily]` does."""
+
+    tenants: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """The only tenants that can get it. Unset: any."""
+    default: bool = True
+    """Its `tenants` get it without naming it."""
+
+
+class DailySettings(DailySources):
+    schedule: str = "0 0 * * *"
+    """A cron line. A missed refresh runs at start-up."""
+    time_zone: ZoneInfo = ZoneInfo("UTC")
+    """For the schedule and the date."""
+    texts: dict[_DailyName, NamedDailySettings] = Field(default_factory=dict)
+    """More texts, by the lower-case name that `x-warmline-daily` picks. Each has the file
+    `gateway-bp2-daily.NAME.txt`."""
+
+    @property
+    def by_name(self) -> dict[str, DailySources]:
+        """The shared text has no name."""
+        return {"": self, **self.texts}

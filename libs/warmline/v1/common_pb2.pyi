@@ -391,6 +391,7 @@ class Options(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     UPSTREAM_FIELD_NUMBER: _builtins.int
+    DAILY_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """Names the conversation. Without it, Warmline recognises conversations by their content."""
     bypass: _builtins.bool
@@ -405,6 +406,8 @@ class Options(_message.Message):
     """Writes the prompt to the cache for this long, whether or not that is expected to pay."""
     upstream: _builtins.str
     """The name of the one configured upstream to use."""
+    daily: _builtins.str
+    """The name of the daily text to use, in place of the tenant's own or the shared one."""
     def __init__(
         self,
         *,
@@ -415,10 +418,11 @@ class Options(_message.Message):
         version: _builtins.str = ...,
         warm: Global___Ttl.ValueType = ...,
         upstream: _builtins.str = ...,
+        daily: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "compaction", b"compaction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "session", b"session", "upstream", b"upstream", "version", b"version", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "answers", b"answers", "bypass", b"bypass", "compaction", b"compaction", "daily", b"daily", "session", b"session", "upstream", b"upstream", "version", b"version", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__compaction: _TypeAlias = _typing.Literal["compaction"]  # noqa: Y015
     _WhichOneofArgType__compaction: _TypeAlias = _typing.Literal["_compaction", b"_compaction"]  # noqa: Y015
@@ -726,8 +730,11 @@ class SessionContext(_message.Message):
 
     DAILY_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    DAILY_NAME_FIELD_NUMBER: _builtins.int
     daily: _builtins.str
     """BP2: today's content. Empty if there is none."""
+    daily_name: _builtins.str
+    """Which daily text it is. Empty for the shared one."""
     @_builtins.property
     def summary(self) -> Global___AppliedSummary:
         """BP3, if a summary is bound to this history."""
@@ -737,10 +744,11 @@ class SessionContext(_message.Message):
         *,
         daily: _builtins.str = ...,
         summary: Global___AppliedSummary | None = ...,
+        daily_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["daily", b"daily", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["daily", b"daily", "daily_name", b"daily_name", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

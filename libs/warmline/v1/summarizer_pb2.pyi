@@ -132,6 +132,8 @@ class GetContextResponse(_message.Message):
     WITHHELD_FIELD_NUMBER: _builtins.int
     ASKING_SESSIONS_FIELD_NUMBER: _builtins.int
     NEEDS_BODY_FIELD_NUMBER: _builtins.int
+    DAILY_UNKNOWN_FIELD_NUMBER: _builtins.int
+    DAILY_IS_COMMON_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
@@ -148,6 +150,10 @@ class GetContextResponse(_message.Message):
     """Why a summary that is due is not being written, for the request's verdict."""
     needs_body: _builtins.bool
     """An outline was not enough to tell, so ask again with the body. Nothing else is set."""
+    daily_unknown: _builtins.bool
+    """`options.daily` names no text that this tenant can get. Nothing else is set."""
+    daily_is_common: _builtins.bool
+    """Every tenant would get this daily text for the same options."""
     @_builtins.property
     def context(self) -> _common_pb2.SessionContext: ...
     @_builtins.property
@@ -172,10 +178,12 @@ class GetContextResponse(_message.Message):
         withheld: _builtins.str = ...,
         asking_sessions: _abc.Iterable[_builtins.str] | None = ...,
         needs_body: _builtins.bool = ...,
+        daily_unknown: _builtins.bool = ...,
+        daily_is_common: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "context", b"context", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "needs_body", b"needs_body", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "daily_is_common", b"daily_is_common", "daily_unknown", b"daily_unknown", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "needs_body", b"needs_body", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_from_ratio: _TypeAlias = _typing.Literal["idle_from_ratio"]  # noqa: Y015
     _WhichOneofArgType__idle_from_ratio: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio"]  # noqa: Y015
@@ -438,16 +446,20 @@ class RefreshDailyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FORCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     force: _builtins.bool
     """Even if nothing has changed since the last refresh. For the operator only."""
+    name: _builtins.str
+    """Which text. Empty: the one that the caller gets without naming any."""
     def __init__(
         self,
         *,
         force: _builtins.bool = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,21 +474,25 @@ class RefreshDailyResponse(_message.Message):
     REFRESHED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    REPLACED_EDIT_FIELD_NUMBER: _builtins.int
     refreshed: _builtins.bool
     """False if it was up to date, or another replica is refreshing it."""
     reason: _builtins.str
     """If not, why."""
     text: _builtins.str
+    replaced_edit: _builtins.int
+    """If a hand edit was replaced: its version, which `warmline daily-history` shows."""
     def __init__(
         self,
         *,
         refreshed: _builtins.bool = ...,
         reason: _builtins.str = ...,
         text: _builtins.str = ...,
+        replaced_edit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "refreshed", b"refreshed", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "refreshed", b"refreshed", "replaced_edit", b"replaced_edit", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

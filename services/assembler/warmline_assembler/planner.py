@@ -73,7 +73,7 @@ def _learn_changes(turn: LayoutInput, past: Past, memory: Memory, layout: Layout
     conversation.shape = (
         prefixes.model,
         id_of_all(head[:tools]),
-        id_of_all(layout.persona),
+        id_of_all(layout.persona + conversation.daily_name.encode()),
         id_of(conversation.summary),
         prefixes.settings,
     )

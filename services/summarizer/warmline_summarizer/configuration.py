@@ -2,7 +2,7 @@
 
 from warmline.errors import Misconfigured
 from warmline.settings import Settings
-from warmline.settings.summaries import DigestSettings
+from warmline.settings.summaries import DailySettings, DigestSettings
 from warmline.upstreams.resolving import Upstreams
 from warmline_summarizer.daily.schedule import Schedule
 from warmline_summarizer.writing.model import Endpoint
@@ -11,10 +11,12 @@ from warmline_summarizer.writing.model import Endpoint
 def check(settings: Settings) -> None:
     """Raises what would stop the summarizer from starting."""
     summary_endpoint(settings)
-    if settings.daily.digest:
-        digest_endpoint(settings.daily.digest, settings)
-    if settings.daily.has_sources:
-        Schedule(settings.daily.schedule, settings.daily.time_zone)
+    own_daily_texts(settings.daily)
+    for name, sources in settings.daily.by_name.items():
+        if sources.digest:
+            digest_endpoint(name, sources.digest, settings)
+        if sources.has_sources:
+            Schedule(settings.daily.schedule, settings.daily.time_zone)
 
 
 def summary_endpoint(settings: Settings) -> Endpoint | None:
@@ -26,7 +28,23 @@ def summary_endpoint(settings: Settings) -> Endpoint | None:
     return Endpoint.configured("summaries.upstream", upstream, model, Upstreams(settings))
 
 
-def digest_endpoint(digest: DigestSettings, settings: Settings) -> Endpoint:
-    if not (settings.daily.files or settings.daily.urls):
-        raise Misconfigured("daily.digest: there are no `files` or `urls` to digest")
-    return Endpoint.configured("daily.digest.upstream", digest.upstream, digest.model, Upstreams(settings))
+def digest_endpoint(name: str, digest: DigestSettings, settings: Settings) -> Endpoint:
+    table, sources = f"{daily_table(name)}.digest", settings.daily.by_name[name]
+    if not (sources.files or sources.urls):
+        raise Misconfigured(f"{table}: there are no `files` or `urls` to digest")
+    return Endpoint.configured(f"{table}.upstream", digest.upstream, digest.model, Upstreams(settings))
+
+
+def daily_table(name: str) -> str:
+    return f"daily.texts.{name}" if name else "daily"
+
+
+def own_daily_texts(settings: DailySettings) -> dict[str, str]:
+    """By tenant: the text that it gets in place of the shared one."""
+    own: dict[str, str] = {}
+    for name, text in settings.texts.items():
+        for tenant in text.tenants or ():
+            if text.default and own.setdefault(tenant, name) != name:
+                clash = f"{tenant!r} gets {own[tenant]} too; set `default = false` on one of them"
+                raise Misconfigured(f"{daily_table(name)}: {clash}")
+    return own

@@ -7,7 +7,6 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.dialects import Prompt, dialect_of
-from warmline.errors import Forbidden
 from warmline.models.prices import HIGHEST_RATIO, LOWEST_RATIO
 from warmline.prompt.blocks import tokens_of
 from warmline.prompt.outline import Outline
@@ -18,8 +17,7 @@ from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import AppliedSummary
-from warmline_summarizer.daily.refresher import Refresher
-from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.daily.catalogue import Catalogue
 from warmline_summarizer.summaries.agents import is_agent_loop
 from warmline_summarizer.summaries.editor import Editor
 from warmline_summarizer.summaries.finding import Found, find
@@ -37,21 +35,23 @@ class Summarizer(Editor):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._policies = Policies(runtime.settings)
-        self._daily = DailyText(runtime)
-        self._refresher = Refresher(runtime, self._daily)
-        self._refresher.keep_schedule()
+        self._daily = Catalogue(runtime)
+        self._daily.keep_current()
         self._compressor = Compressor(runtime, self._store, self._daily)
 
     async def get_context(self, request: pb.GetContextRequest, caller: Caller) -> pb.GetContextResponse:
-        response, settings = pb.GetContextResponse(), self._policies.settings_under(request.policy)
-        response.context.daily = await self._daily.current()
+        if (response := await self._daily.context_for(caller.tenant, request.options.daily)).daily_unknown:
+            return response
+        settings = self._policies.settings_under(request.policy)
         prompt = None if request.outline else dialect_of(request.route.dialect).read(request.body)
         outline = prompt.outline if prompt else Outline.unpack(request.outline)
         if outline.messages > 2 and takes_summaries(outline, request.options, request.headers, settings):
             if (found := await self._find(request, outline, prompt, caller)) is None:
                 return pb.GetContextResponse(needs_body=True)
             response.asking_sessions.extend(await self._store.asking_sessions(caller.tenant))
-            conversation = self._compressor.conversation(outline, request.route, found)
+            conversation = self._compressor.conversation(
+                outline, request.route, found, response.context.daily
+            )
             _add_summary(response, conversation, found)
             is_agent = partial(is_agent_loop, outline, prompt)
             _add_urgency(
@@ -67,9 +67,7 @@ class Summarizer(Editor):
         return await self._compressor.compress(request, caller, self._policies.settings_under(request.policy))
 
     async def refresh_daily(self, request: pb.RefreshDailyRequest, caller: Caller) -> pb.RefreshDailyResponse:
-        if not (caller.is_operator or (caller.may_use_configured_keys and not request.force)):
-            raise Forbidden("a refresh needs a gateway key, and a forced one the operator")
-        return await self._refresher.refresh(force=request.force)
+        return await self._daily.refresh(request, caller)
 
     async def _find(
         self, request: pb.GetContextRequest, outline: Outline, prompt: Prompt | None, caller: Caller

@@ -1,6 +1,10 @@
 {{- $part := (include "warmline.services" . | fromJson).summarizer }}
 {{- $daily := $part.config.daily | default dict }}
-{{- if and .Values.daily.enabled $part.enabled (or $daily.template $daily.files $daily.urls) }}
+{{- $hasSources := false }}
+{{- range append (values ($daily.texts | default dict)) $daily }}
+{{- if and . (or .template .files .urls) }}{{ $hasSources = true }}{{ end }}
+{{- end }}
+{{- if and .Values.daily.enabled $part.enabled $hasSources }}
 {{- $_ := mustMergeOverwrite $part (dict "name" "daily" "command" "refresh-daily") }}
 {{- $_ := set $part "root" $ }}
 {{ include "warmline.configMap" $part }}

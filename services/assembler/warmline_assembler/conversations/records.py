@@ -146,6 +146,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     served_by: str = ""
 
     daily: str = ""  # The hash of the BP2 text in its prefix.
+    daily_name: str = ""
     summary: str = ""
     as_sent: bool = False  # Its thinking is bound to the client's own prefix, so no text may change.
     has_notes: bool = False

@@ -134,15 +134,19 @@ def apply_summary(layout: Layout) -> None:
 
 
 def add_daily(layout: Layout) -> None:
-    """The text that a warm or bound prefix has stays there. Today's then follows the history."""
+    """The text that a warm or bound prefix has stays there. Today's then follows the history.
+
+    That goes for one text's versions. A request that picks another text never sees the former.
+    """
     turn, conversation = layout.turn, layout.memory.conversation
-    today = turn.request.context.daily
+    today, name = turn.request.context.daily, turn.request.context.daily_name
+    is_same_text, conversation.daily_name = name == conversation.daily_name, name
     if conversation.as_sent or turn.prompt.traits.is_partial or not (today or conversation.daily):
         return
     if turn.prompt.marks_itself or conversation.is_side_request:
         today = ""
     is_held = bool(turn.signatures) or (layout.is_warm and layout.summary.id == conversation.summary)
-    layout.daily = layout.injected.daily if is_held and layout.past.earlier else today
+    layout.daily = layout.injected.daily if is_held and is_same_text and layout.past.earlier else today
     conversation.daily = f"{id_of(layout.daily):016x}" if layout.daily else ""
     if today and today != layout.daily:
         layout.notes.append(_note_from_system(turn, f"{_DAILY_UPDATE}\n{today}" if layout.daily else today))

@@ -8,6 +8,7 @@ import msgspec
 
 from warmline.auth import LOCAL_TENANT, Caller
 from warmline.bounds import CountedCache
+from warmline.errors import NotFound
 from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.rpc.clients import SummarizerClient
@@ -22,6 +23,7 @@ from warmline.v1.summarizer_pb2 import (
     GetContextResponse,
 )
 from warmline_router.attempt import Attempt, Choice, Context
+from warmline_router.context.daily import DailyMemory
 from warmline_router.peers import Peer
 from warmline_router.reporting import accounting
 from warmline_router.reporting.metrics import OVERFLOW
@@ -50,7 +52,7 @@ class Summaries:
             summarizer.service,
             outbox,
         )
-        self._policy, self._daily = policy_of(runtime.settings), ""
+        self._policy, self._daily = policy_of(runtime.settings), DailyMemory()
         self._jobs: dict[asyncio.Task[object], tuple[Caller, str]] = {}  # With their caller and session.
         self._seen = CountedCache[tuple[str, str], _Seen](
             "seen_summaries",
@@ -80,7 +82,9 @@ class Summaries:
             answer = await ask()
         if answer is None:
             return Context(self._from_memory(request, choice), is_from_memory=True)
-        self._daily = answer.context.daily
+        self._daily.note(request, answer)
+        if answer.daily_unknown:
+            raise NotFound(f"no daily text has the name {request.options.daily[:80]!r}")
         for call in answer.daily_calls:
             self._outbox.add(accounting.own_call(call, LOCAL_TENANT, request.started_at))
         return Context(answer)
@@ -158,8 +162,7 @@ class Summaries:
         )
 
     def _from_memory(self, request: Request, choice: Choice) -> GetContextResponse:
-        response = GetContextResponse()
-        response.context.daily = self._daily
+        response = GetContextResponse(context=self._daily.context_for(request))
         is_refused = request.options.HasField("compaction") and not request.options.compaction
         if is_refused or not (theirs := self._seen_by(request)):
             return response

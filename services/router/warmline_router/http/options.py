@@ -20,6 +20,7 @@ def options_from(headers: Mapping[str, str]) -> Options:
         version=headers.get("x-warmline-version", ""),
         warm=_lifetime(headers, "x-warmline-warm"),
         upstream=headers.get("x-warmline-upstream", "").strip(),
+        daily=headers.get("x-warmline-daily", ""),
     )
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from warmline_summarizer import plain_text
 
-FILE_NAME = "gateway-bp2-daily.txt"
+
+def file_name(name: str = "") -> str:
+    return f"gateway-bp2-daily.{name}.txt" if name else "gateway-bp2-daily.txt"
 
 
 def digest_of(text: str) -> str:
@@ -15,9 +17,9 @@ def digest_of(text: str) -> str:
 
 
 class DailyFile:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
-        self._note = folder / f".{FILE_NAME}.seen"
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path = folder / file_name(name)
+        self._note = folder / f".{self.path.name}.seen"
         self._noted = ""  # For a folder that cannot be written.
 
     def stamp(self) -> tuple[int, ...]:

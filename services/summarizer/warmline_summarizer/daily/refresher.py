@@ -1,10 +1,9 @@
-"""Rebuilds BP2 when its schedule says so, once among all replicas."""
+"""Rebuilds a daily text when its schedule says so, once among all replicas."""
 
 import logging
 import math
-from typing import TYPE_CHECKING, Any
-
-import sqlalchemy as sa
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 from warmline.clock import Timer
 from warmline.dialects import dialect_of
@@ -13,10 +12,11 @@ from warmline.runtime import Runtime
 from warmline.settings.summaries import DigestSettings
 from warmline.v1.common_pb2 import PURPOSE_DAILY_DIGEST
 from warmline.v1.summarizer_pb2 import ModelCall, RefreshDailyResponse
-from warmline_summarizer.configuration import digest_endpoint
+from warmline_summarizer.configuration import daily_table, digest_endpoint
 from warmline_summarizer.daily.file import digest_of
 from warmline_summarizer.daily.schedule import Schedule
-from warmline_summarizer.daily.text import DailyText, newest_versions, versions
+from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.daily.versions import Version
 from warmline_summarizer.writing.model import ask, with_room
 
 if TYPE_CHECKING:
@@ -32,13 +32,14 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 60, 4 * 3600
 class Refresher:
     def __init__(self, runtime: Runtime, daily: DailyText) -> None:
         self._runtime, self._daily = runtime, daily
-        self._settings = settings = runtime.settings.daily
+        settings, self._table = runtime.settings.daily, daily_table(daily.name)
+        self._sources = sources = settings.by_name[daily.name]
         self._due_at = self._planned_at = 0.0  # Whether a refresh was missed is found out at once.
         self._timer: Timer | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        if settings.digest:
-            self._endpoint = digest_endpoint(settings.digest, runtime.settings)
-        if settings.has_sources:
+        if sources.digest:
+            self._endpoint = digest_endpoint(daily.name, sources.digest, runtime.settings)
+        if sources.has_sources:
             self._schedule = Schedule(settings.schedule, settings.time_zone)
 
     def keep_schedule(self) -> None:
@@ -47,23 +48,28 @@ class Refresher:
         async def look_at_clock() -> None:
             self._start_if_due()
 
-        if self._settings.has_sources:
+        if self._sources.has_sources:
             self._start_if_due()
             self._runtime.every(_CHECK_SECONDS, look_at_clock)
             self._runtime.closing.callback(self._cancel_timer)
 
     async def refresh(self, *, force: bool = False, scheduled: bool = False) -> RefreshDailyResponse:
-        if not self._settings.has_sources:
-            raise Misconfigured("daily: there is nothing to refresh from; set `template`, `files` or `urls`")
+        if not self._sources.has_sources:
+            raise Misconfigured(
+                f"{self._table}: there is nothing to refresh from; set `template`, `files` or `urls`"
+            )
+        response = RefreshDailyResponse(reason="another replica is refreshing it")
         try:
-            async with self._runtime.leases.hold("daily refresh") as is_mine:
-                reason = (
-                    await self._refresh(force, scheduled) if is_mine else "another replica is refreshing it"
-                )
+            async with self._runtime.leases.hold(f"{self._table} refresh") as is_mine:
+                if is_mine:
+                    response = await self._refresh(force, scheduled)
         except Unavailable as error:
-            raise Unavailable(f"the daily refresh failed, and the previous text stays: {error}") from error
+            raise Unavailable(
+                f"the {self._table} refresh failed, and the previous text stays: {error}"
+            ) from error
         await self._daily.sync()
-        return RefreshDailyResponse(refreshed=not reason, reason=reason, text=self._daily.text)
+        response.text = self._daily.text
+        return response
 
     def _start_if_due(self) -> None:
         now = self._runtime.clock.now()
@@ -80,7 +86,7 @@ class Refresher:
         clock, due_at = self._runtime.clock, 0.0
         try:
             await self.refresh(scheduled=True)
-            due_at = self._next_after(await self._last_refresh())
+            due_at = self._next_after(await self._daily.versions.last_refresh())
         finally:
             now = clock.now()
             if due_at > now:
@@ -92,29 +98,32 @@ class Refresher:
             if due_at < math.inf:
                 self._timer = clock.call_at(due_at, self._start_if_due)
 
-    async def _refresh(self, force: bool, scheduled: bool) -> str:
-        """Returns why there was nothing to do, if so."""
+    async def _refresh(self, force: bool, scheduled: bool) -> RefreshDailyResponse:
         from warmline_summarizer.daily.sources import gather  # Slow to import, and often not needed.
 
-        now, last = self._runtime.clock.now(), await self._last_refresh()
+        now, last = self._runtime.clock.now(), await self._daily.versions.last_refresh()
         is_due = now >= self._next_after(last)
         if scheduled and not is_due:
-            return "it is up to date"
-        material = await gather(self._settings, now)
+            return RefreshDailyResponse(reason="it is up to date")
+        material = await gather(
+            self._sources, datetime.fromtimestamp(now, self._runtime.settings.daily.time_zone)
+        )
         text = material.rendered(digest="")  # A broken template is found before a model is paid.
         inputs = digest_of(
-            repr((material.now.date(), material.template, material.sources, self._settings.digest))
+            repr((material.now.date(), material.template, material.sources, self._sources.digest))
         )
         calls: list[ModelCall] = []
         if last and last.inputs == inputs and not force:
             if not is_due:
-                return "it is up to date"
+                return RefreshDailyResponse(reason="it is up to date")
             text = self._daily.opened(last)
-        elif digest := self._settings.digest:
+        elif digest := self._sources.digest:
             text = material.rendered(await self._digest(digest, material, calls))
-        await self._daily.publish(text, inputs, calls[0] if calls else None)
-        log.info("The daily content was refreshed (%d characters)", len(text))
-        return ""
+        edit = await self._daily.publish(text, inputs, calls[0] if calls else None)
+        log.info("The %s content was refreshed (%d characters)", self._table, len(text))
+        if edit and scheduled:  # Otherwise the caller is told.
+            log.warning("%s", replaced_edit_notice(self._daily.name, edit))
+        return RefreshDailyResponse(refreshed=True, replaced_edit=edit)
 
     async def _digest(self, digest: DigestSettings, material: "Material", calls: list[ModelCall]) -> str:
         text, dialect = material.as_prompt(digest.instruction), dialect_of(self._endpoint.route.dialect)
@@ -122,17 +131,18 @@ class Refresher:
         try:
             return await ask(self._runtime, self._endpoint, prompt, PURPOSE_DAILY_DIGEST, calls)
         except Unavailable as error:
-            self._daily.report(calls)
+            self._daily.unreported.extend(calls)
             raise Unavailable(f"no digest was written: {error}") from error
 
-    async def _last_refresh(self) -> sa.Row[Any] | None:
-        last = newest_versions.where(versions.c.inputs.is_not(None)).limit(1)
-        return await self._runtime.database.run(lambda sql: sql.execute(last).first())
-
-    def _next_after(self, last: sa.Row[Any] | None) -> float:
+    def _next_after(self, last: Version | None) -> float:
         if last is None or _is_ahead(last.created_at, self._runtime.clock.now()):
             return 0.0
         return self._schedule.next_after(last.created_at)
+
+
+def replaced_edit_notice(name: str, version: int) -> str:
+    option = f" --name {name}" if name else ""
+    return f"The refresh replaced a hand edit, which `warmline daily-history {version}{option}` shows."
 
 
 def _is_ahead(past: float, now: float) -> bool:

@@ -10,7 +10,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from warmline.errors import Unavailable
 from warmline.prompt.notes import normalised
-from warmline.settings.summaries import DailySettings
+from warmline.settings.summaries import DailySources
 from warmline_summarizer import plain_text
 
 _FETCH_SECONDS = 30
@@ -44,7 +44,7 @@ class Material:
         try:
             return normalised(environment.from_string(self.template).render(values))
         except Exception as error:  # A template's expressions can raise anything.
-            raise Unavailable(f"daily.template: {error}") from None
+            raise Unavailable(f"its template: {error}") from None
 
     def as_prompt(self, instruction: str) -> str:
         parts = [f"<source name={source.name!r}>\n{source.text}\n</source>" for source in self.sources]
@@ -52,11 +52,11 @@ class Material:
         return "\n\n".join([*parts, f"Today is {self.now:%A, %Y-%m-%d}. {caution}", instruction])
 
 
-async def gather(settings: DailySettings, now: float) -> Material:
+async def gather(settings: DailySources, now: datetime) -> Material:
     template = plain_text.read(settings.template) if settings.template else _USUAL_TEMPLATE
     sources = [Source(path.name, plain_text.read(path)) for path in settings.files]
     sources += [await _fetch(httpx.URL(str(url))) for url in settings.urls]
-    return Material(template, sources, datetime.fromtimestamp(now, settings.time_zone))
+    return Material(template, sources, now)
 
 
 async def _fetch(url: httpx.URL) -> Source:

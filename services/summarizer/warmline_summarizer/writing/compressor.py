@@ -23,7 +23,7 @@ from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import Route
 from warmline.v1.summarizer_pb2 import CompressRequest, CompressResponse
 from warmline_summarizer.configuration import summary_endpoint
-from warmline_summarizer.daily.text import DailyText
+from warmline_summarizer.daily.catalogue import Catalogue
 from warmline_summarizer.summaries.agents import is_agent_loop
 from warmline_summarizer.summaries.corrections import Corrections
 from warmline_summarizer.summaries.finding import Found, find
@@ -49,7 +49,7 @@ _REFUSED = Counter("warmline_summary_jobs_refused", "Summaries put off because t
 
 
 class Compressor:
-    def __init__(self, runtime: Runtime, store: Store, daily: DailyText) -> None:
+    def __init__(self, runtime: Runtime, store: Store, daily: Catalogue) -> None:
         self._runtime, self._store, self._daily = runtime, store, daily
         self._settings = settings = runtime.settings
         self.budget = Budget(runtime)
@@ -58,9 +58,11 @@ class Compressor:
         self._holder = None if settings.replicated else "sole"
         self._upstreams, self._other_endpoint = Upstreams(settings), summary_endpoint(settings)
 
-    def conversation(self, prompt: Outline, route: Route, found: Found, ratio: float = 1) -> Conversation:
+    def conversation(
+        self, prompt: Outline, route: Route, found: Found, daily: str, ratio: float = 1
+    ) -> Conversation:
         limits = Limits.of(self._settings.summaries, context_window(route.known_model or prompt.model))
-        added = self._daily.text + wording.served(found)
+        added = daily + wording.served(found)
         return Conversation(prompt, limits, found.replaced, tokens_of(added), ratio)
 
     async def compress(
@@ -114,7 +116,8 @@ class Compressor:
     ) -> CompressResponse:
         request, history, records = turn.request, turn.history, await self._store.of(caller.tenant)
         found = find(history, records)
-        conversation = self._as_measured(request, history.outline, found)
+        daily = self._daily.picked(caller.tenant, request.options.daily)
+        conversation = self._as_measured(request, history.outline, found, daily.text if daily else "")
         pause = await self._store.pause_of(caller.tenant, session)
         latest = next(iter(of_session(records, session)), None)
         urgency = urgency_at(conversation.fullness * conversation.ratio, settings)
@@ -157,8 +160,10 @@ class Compressor:
             await self.budget.settle(caller.tenant, likely, job.spent_usd)
         return response
 
-    def _as_measured(self, request: CompressRequest, prompt: Outline, found: Found) -> Conversation:
-        conversation = self.conversation(prompt, request.route, found, believable(request.token_ratio))
+    def _as_measured(
+        self, request: CompressRequest, prompt: Outline, found: Found, daily: str
+    ) -> Conversation:
+        conversation = self.conversation(prompt, request.route, found, daily, believable(request.token_ratio))
         if not request.overflowed:
             return conversation
         # Whatever is listed for the model, its window is smaller than this prompt.
