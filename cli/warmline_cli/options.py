@@ -15,7 +15,7 @@ T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -28,7 +28,7 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
     return click.option(f"--{name}/--no-{name}", default=None, help=help)
 
 
-storage_options = _all_of(
+storage_options = all_of(
     click.option(
         "--config",
         type=click.Path(path_type=Path),
@@ -40,7 +40,7 @@ storage_options = _all_of(
     ),
 )
 
-gateway_options = _all_of(
+gateway_options = all_of(
     storage_options,
     click.option(
         "--upstream",

@@ -28,6 +28,12 @@ class TooLarge(WarmlineError):
     status, code = 413, "OUT_OF_RANGE"
 
 
+class BudgetSpent(WarmlineError):
+    """Not 429, which SDKs would retry."""
+
+    status, code = 402, "RESOURCE_EXHAUSTED"
+
+
 class RateLimited(WarmlineError):
     status, code = 429, "RESOURCE_EXHAUSTED"
 

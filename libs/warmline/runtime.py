@@ -15,6 +15,7 @@ from warmline.complaints import Complaints
 from warmline.errors import WarmlineError
 from warmline.models.prices import PriceList
 from warmline.settings import Settings
+from warmline.storage.budget import Budget
 from warmline.storage.clock_watch import ClockWatch
 from warmline.storage.database import Database
 from warmline.storage.erasures import Erasures
@@ -47,9 +48,10 @@ class Runtime:
     ) -> None:
         self.settings, self.clock, self.database, self.vault = settings, clock, database, vault
         self.erasures = Erasures(database, vault)
-        self.gate = Gate(settings, database, vault, self.erasures)
+        self.gate = Gate(database, vault, self.erasures, clock)
         self.leases = Leases(database, clock, self.spawn)
-        self.prices = PriceList(settings.prices)
+        self._followers: list[Callable[[Settings], object]] = []
+        self.follow_settings(self._configure)
         self.closing = AsyncExitStack()  # Unwound after background work has ended and been saved.
         self._transport = transport
         log.addFilter(complaints := Complaints())
@@ -67,6 +69,30 @@ class Runtime:
         client = UpstreamClient(self._transport)
         self.closing.push_async_callback(client.close)
         return client
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self)  # Only the services that spend need its chores.
+
+    def follow_settings(self, configure: Callable[[Settings], object]) -> None:
+        """`configure` runs now, and at every reload."""
+        configure(self.settings)
+        self._followers.append(configure)
+
+    def reload(self, settings: Settings) -> None:
+        """Everything follows the new settings, or nothing does. Open requests keep their upstreams."""
+        before = self.settings
+        try:
+            for configure in self._followers:
+                configure(settings)
+        except Exception:
+            for configure in self._followers:
+                configure(before)
+            raise
+
+    def _configure(self, settings: Settings) -> None:
+        self.settings, self.prices = settings, PriceList(settings.prices)
+        self.gate.configure(settings)
 
     def steady_time(self) -> float:
         """Seconds for measuring spans. Unlike the clock's, they never jump when the system's time is set."""

@@ -1,6 +1,6 @@
 import asyncio
 import json
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anthropic
 import grpc
@@ -111,9 +111,9 @@ async def test_an_overloaded_upstream_is_spared_pings_and_low_priority_requests(
 
 async def test_the_defaults_shed_nothing_at_two_thousand_open_requests(start_runtime):
     admission = Admission(await start_runtime())
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         for _ in range(2000):
-            stack.enter_context(admission.admitted("ada", LOW))
+            await stack.enter_async_context(admission.admitted("ada", LOW))
         assert admission.admits_background("ada")
 
 

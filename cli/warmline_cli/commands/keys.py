@@ -1,19 +1,22 @@
 """`warmline keys`. Secrets are read from a prompt or standard input, since arguments show in `ps`."""
 
 import re
-import secrets
 import sys
+import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from warmline_cli.options import run_with_runtime, storage_options
+from warmline_cli.options import all_of, run_with_runtime, storage_options
 
 if TYPE_CHECKING:
     from warmline.runtime import Runtime
+    from warmline.v1.keys_pb2 import Key
 
 _SHORTEST_MASTER_KEY = 32
+_LIFTED = object()
 
 
 def read_secret(prompt: str) -> str:
@@ -23,10 +26,101 @@ def read_secret(prompt: str) -> str:
     return secret
 
 
-def _tenant_name(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
-    if name is not None and not re.fullmatch(r"[\w.@+-]{1,64}", name, re.ASCII):
-        raise click.BadParameter("use up to 64 ASCII letters, digits and the signs . @ + - _")
-    return name
+def _expiry(text: str) -> float:
+    if span := re.fullmatch(r"(\d{1,6})([hd])", text.lower()):
+        return time.time() + int(span[1]) * {"h": 3600, "d": 86_400}[span[2]]
+    moment = datetime.fromisoformat(text)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _dollars(text: str) -> float:
+    return float(text.removeprefix("$"))
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _limit(
+    flag: str, name: str, metavar: str, read: Callable[[str], object], help: str
+) -> Callable[[Any], Any]:
+    """`none` lifts it."""
+
+    def convert(text: str) -> object:
+        try:
+            return _LIFTED if text.strip().lower() == "none" else read(text.strip())
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not understood. {help}") from None
+
+    return click.option(flag, name, type=convert, metavar=metavar, help=help)
+
+
+_term_options = all_of(
+    click.option("--label", help="A note on whose key it is."),
+    click.option(
+        "--access",
+        type=click.Choice(["user", "metrics", "admin"], case_sensitive=False),
+        help="metrics only reads /metrics; admin also sees every tenant and manages keys. [default: user]",
+    ),
+    _limit(
+        "--expires",
+        "expires_at",
+        "WHEN",
+        _expiry,
+        "Give a span, as 30d or 12h, or a UTC date, as 2030-01-31.",
+    ),
+    _limit("--models", "models", "NAMES", _names, "Names with wildcards, separated by commas."),
+    _limit("--daily-usd", "daily_usd", "DOLLARS", _dollars, "Dollars that it may spend in a UTC day."),
+    _limit(
+        "--monthly-usd", "monthly_usd", "DOLLARS", _dollars, "Dollars that it may spend in a calendar month."
+    ),
+    storage_options,
+)
+
+
+def _call(method: str, flags: dict[str, Any], request: object) -> Any:
+    """One call to the Keys service, in this process."""
+    from warmline.auth import LOCAL_TENANT, Caller
+    from warmline_cli.serving.wiring import build_keys
+
+    operator = Caller(LOCAL_TENANT, is_operator=True)
+    return run_with_runtime(flags, lambda runtime: getattr(build_keys(runtime), method)(request, operator))
+
+
+def _take_terms(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, as fields of `KeyTerms`. One that is lifted is `None`."""
+    from warmline.v1.keys_pb2 import KeyTerms
+
+    given = {
+        name: value for name in KeyTerms.DESCRIPTOR.fields_by_name if (value := flags.pop(name)) is not None
+    }
+    if "access" in given:
+        given["access"] = f"ACCESS_{given['access'].upper()}"
+    return {name: None if value is _LIFTED else value for name, value in given.items()}
+
+
+def _line(key: "Key") -> str:
+    from warmline.v1.keys_pb2 import ACCESS_ADMIN, ACCESS_METRICS
+
+    terms, expires = key.terms, key.terms.HasField("expires_at")
+    state = (
+        "revoked"
+        if key.revoked_at
+        else "expired"
+        if expires and terms.expires_at <= time.time()
+        else "active"
+    )
+    notes = [
+        terms.label and f'"{terms.label}"',
+        {ACCESS_ADMIN: "admin", ACCESS_METRICS: "metrics"}.get(terms.access),
+        expires and f"until {datetime.fromtimestamp(terms.expires_at, UTC):%Y-%m-%d %H:%M} UTC",
+        ",".join(terms.models),
+        terms.HasField("daily_usd") and f"${key.spent_today_usd:.2f} of ${terms.daily_usd:g} today",
+        terms.HasField("monthly_usd")
+        and f"${key.spent_this_month_usd:.2f} of ${terms.monthly_usd:g} this month",
+    ]
+    created = f"{datetime.fromtimestamp(key.created_at, UTC):%Y-%m-%d}"
+    return "  ".join([key.id, created, f"{state:7}", key.tenant, *(str(note) for note in notes if note)])
 
 
 @click.group()
@@ -35,27 +129,42 @@ def keys() -> None:
 
 
 @keys.command()
-@click.argument("tenant", required=False, callback=_tenant_name)
-@storage_options
+@click.argument("tenant", required=False)
+@_term_options
 def create(tenant: str | None, **flags: Any) -> None:
     """Print a new gateway key for TENANT, or for a new tenant. Only its hash is stored."""
-    name = tenant or f"tenant-{secrets.token_hex(4)}"
-    click.echo(run_with_runtime(flags, lambda runtime: runtime.gate.create_key(name)))
-    click.echo(f"That is a key for the tenant {name}. It cannot be shown again.", err=True)
+    from warmline.v1.keys_pb2 import CreateKeyRequest, KeyTerms
+
+    if tenant == "":
+        raise click.UsageError("TENANT must not be empty")
+    made = _call(
+        "create_key", flags, CreateKeyRequest(tenant=tenant or "", terms=KeyTerms(**_take_terms(flags)))
+    )
+    click.echo(made.secret)
+    click.echo(f"That is a key for the tenant {made.key.tenant}. It cannot be shown again.", err=True)
 
 
 @keys.command("list")
 @storage_options
 def list_keys(**flags: Any) -> None:
-    """List gateway keys by their ids."""
-    rows = run_with_runtime(flags, lambda runtime: runtime.gate.list_keys())
-    for row in rows:
-        created = datetime.fromtimestamp(row.created_at, UTC)
-        click.echo(
-            f"{row.key_id}  {created:%Y-%m-%d}  {'revoked' if row.revoked_at else 'active '}  {row.tenant}"
-        )
-    if not rows:
-        click.echo("There are no gateway keys.", err=True)
+    """List gateway keys by their ids, with their limits and what they have spent."""
+    from warmline.v1.keys_pb2 import ListKeysRequest
+
+    listed = _call("list_keys", flags, ListKeysRequest()).keys
+    click.echo("\n".join(map(_line, listed)) or "There are no gateway keys.", err=not listed)
+
+
+@keys.command()
+@click.argument("key_id")
+@_term_options
+def change(key_id: str, **flags: Any) -> None:
+    """Change the key that `keys list` shows as KEY_ID. The value `none` lifts a limit."""
+    from warmline.v1.keys_pb2 import KeyTerms, UpdateKeyRequest
+
+    terms = _take_terms(flags)
+    request = UpdateKeyRequest(id=key_id, terms=KeyTerms(**terms))
+    request.update_mask.paths.extend(terms)
+    click.echo(_line(_call("update_key", flags, request).key))
 
 
 @keys.command()
@@ -63,12 +172,12 @@ def list_keys(**flags: Any) -> None:
 @storage_options
 def revoke(key_id: str, **flags: Any) -> None:
     """Revoke the key that `keys list` shows as KEY_ID. Running gateways refuse it within two seconds."""
-    run_with_runtime(flags, lambda runtime: runtime.gate.revoke_key(key_id.strip().lower()))
+    run_with_runtime(flags, lambda runtime: runtime.gate.revoke_key(key_id))
     click.echo("Revoked.")
 
 
 @keys.command()
-@click.option("--tenant", callback=_tenant_name, help="The tenant, if its old key is no longer at hand.")
+@click.option("--tenant", help="The tenant, if its old key is no longer at hand.")
 @storage_options
 def move(tenant: str | None, **flags: Any) -> None:
     """Move a tenant, with all its data, to a new provider key. Reads the old key, then the new one."""

@@ -1,11 +1,12 @@
 """`warmline serve`, and a command for each service."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from warmline_cli.options import gateway_options, settings_from
+from warmline_cli.options import gateway_options
 
 
 def _server(role: str, help: str, name: str | None = None) -> click.Command:
@@ -15,6 +16,8 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
     @click.option("--http-port", type=int, help="0 picks a free one. [default: 8787 for the gateway]")
     @click.option("--grpc-port", type=int, help="0 picks a free one. [default: 8788 for the gateway]")
     @click.option("--workers", type=int, help="Processes that share the ports; Linux only. [default: 1]")
+    @click.option("--daily-cap-usd", type=float, help="The most that all calls may cost in a UTC day.")
+    @click.option("--monthly-cap-usd", type=float, help="Likewise, in a calendar month.")
     @click.option(
         "--record",
         type=click.Path(path_type=Path),
@@ -22,18 +25,19 @@ def _server(role: str, help: str, name: str | None = None) -> click.Command:
         help="Append whole HTTP requests to a trace, for `warmline replay`.",
     )
     def command(**flags: Any) -> None:
-        from warmline_cli.serving.signals import ignore_hang_ups
+        from warmline_cli.serving.signals import hold_hang_ups
 
-        ignore_hang_ups()
-        settings = settings_from(**flags)
+        hold_hang_ups()
 
         from warmline_cli.serving.process import run
+        from warmline_cli.serving.reloading import SettingsFile
         from warmline_cli.serving.workers import run_workers
 
-        if settings.workers == 1:
-            run(settings, role)
+        file = SettingsFile(flags)
+        if file.settings.workers == 1:
+            run(file.settings, role, file)
         else:
-            run_workers(run, settings, role)
+            run_workers(partial(run, file=file), file.settings, role)
 
     return command
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 from xxhash import xxh3_64_hexdigest
 
-from warmline.auth import CREDENTIAL_HEADERS, GATEWAY_KEY_PREFIX
+from warmline.auth import CREDENTIAL_HEADERS, FORWARDING_HEADERS, GATEWAY_KEY_PREFIX
 from warmline.clock import VirtualClock
 from warmline.errors import Misconfigured
 from warmline.runtime import open_runtime
@@ -59,7 +59,7 @@ class Player:
         headers = [
             (name.encode(), value.encode())
             for name, value in call.headers.items()
-            if not name.startswith(_STALE_HEADERS)
+            if not name.startswith(_STALE_HEADERS) and name not in FORWARDING_HEADERS
         ]
         request = httpx.Request("POST", f"http://localhost{call.path}", headers=headers, content=call.body)
         token = current_call.set(call)
@@ -114,6 +114,8 @@ def throw_away(settings: Settings) -> Iterator[Settings]:
                 "master_key": None,
                 "host": "127.0.0.1",
                 "require_keys": False,
+                "daily_cap_usd": None,
+                "monthly_cap_usd": None,
                 "workers": 1,
                 "record": None,
                 "cluster": _PATIENT,

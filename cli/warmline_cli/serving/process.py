@@ -6,13 +6,15 @@ import logging
 import multiprocessing
 import sys
 from contextlib import suppress
+from functools import partial
 
 from warmline.runtime import open_runtime
 from warmline.settings import Settings
 from warmline.storage.database import Database
 from warmline.storage.schema import migrate
+from warmline_cli.serving.reloading import SettingsFile
 from warmline_cli.serving.servers import ALL_IN_ONE, Running, serving
-from warmline_cli.serving.signals import stop_event
+from warmline_cli.serving.signals import on_hang_up, stop_event
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ _MOST_OPEN_FILES = 10_240
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # One request makes hundreds, and hardly any in cycles.
 
 
-def run(settings: Settings, role: str) -> None:
+def run(settings: Settings, role: str, file: SettingsFile) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger().setLevel(logging.INFO)
     # The format shows none of these, and each request logs a line.
@@ -30,7 +32,7 @@ def run(settings: Settings, role: str) -> None:
     for chatty in ("alembic", "apscheduler", "httpx", "httpx2"):  # The model's download uses httpx2.
         logging.getLogger(chatty).setLevel(logging.WARNING)
     if sys.platform == "win32":
-        asyncio.run(_serve(settings, role))
+        asyncio.run(_serve(settings, role, file))
     else:
         import resource
 
@@ -41,7 +43,7 @@ def run(settings: Settings, role: str) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
         if sys.platform == "linux":
             _migrate_apart(settings)
-        uvloop.run(_serve(settings, role))
+        uvloop.run(_serve(settings, role, file))
 
 
 def _migrate_apart(settings: Settings) -> None:
@@ -56,14 +58,16 @@ def _migrate_apart(settings: Settings) -> None:
     child.join()
 
 
-async def _serve(settings: Settings, role: str) -> None:
+async def _serve(settings: Settings, role: str, file: SettingsFile) -> None:
     # A worker may hear of one stop twice: from systemd, and from its parent.
     stopping = stop_event(second_kills=settings.workers == 1)
     async with open_runtime(settings, split=role != ALL_IN_ONE) as runtime, serving(runtime, role) as running:
         gc.freeze()  # What is loaded by now stays, so collections need not walk it.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        on_hang_up(partial(asyncio.get_running_loop().call_soon_threadsafe, file.reload, runtime))
         _greet(settings, role, running)
         await stopping.wait()
+        on_hang_up(lambda: None)  # The loop is about to close.
         log.info("Stopping once open requests have finished")
 
 

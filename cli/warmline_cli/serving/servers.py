@@ -22,7 +22,15 @@ from warmline.rpc.services import MESSAGE_LIMITS, add_service
 from warmline.runtime import Runtime
 from warmline.settings import Settings
 from warmline_cli.serving.ports import BACKLOG, free_port, listen
-from warmline_cli.serving.wiring import ROUTER, SERVICES, build_router, local_services, remote_services
+from warmline_cli.serving.wiring import (
+    ROUTER,
+    SERVICES,
+    build_keys,
+    build_router,
+    descriptor_of,
+    local_services,
+    remote_services,
+)
 
 if TYPE_CHECKING:
     from warmline.rpc.tracing import Tracing
@@ -93,9 +101,7 @@ def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, 
 
     def traced(services: dict[str, object], *, is_remote: bool = False) -> dict[str, object]:
         return {
-            name: tracing.around_service(SERVICES[name].descriptor, each, is_remote=is_remote)
-            if tracing
-            else each
+            name: tracing.around_service(descriptor_of(name), each, is_remote=is_remote) if tracing else each
             for name, each in services.items()
         }
 
@@ -105,7 +111,10 @@ def _build(runtime: Runtime, role: str, probes: Probes) -> tuple[App, dict[str, 
 
         services = traced((remote_services if is_remote else local_services)(runtime), is_remote=is_remote)
         router = build_router(runtime, services)
-        app, services = HttpApp(router, probes), traced({ROUTER.name: router}) | services
+        app, services = (
+            HttpApp(router, probes),
+            traced({ROUTER.name: router, "keys": build_keys(runtime)}) | services,
+        )
     else:
         services = traced({role: SERVICES[role].build(runtime)})
     return tracing.around_app(app) if tracing else app, services
@@ -128,7 +137,7 @@ async def _grpc_server(
     server = grpc.aio.server(options=[*MESSAGE_LIMITS, sharing, *(_INTERNAL_OPTIONS if is_internal else [])])
     health_service, names = health.aio.HealthServicer(), [health.SERVICE_NAME, reflection.SERVICE_NAME]
     for name, service in services.items():
-        descriptor = SERVICES[name].descriptor
+        descriptor = descriptor_of(name)
         add_service(server, descriptor, service, runtime.gate)
         await health_service.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
         names.append(descriptor.full_name)

@@ -2,14 +2,22 @@
 
 import asyncio
 import signal
+import sys
+from collections.abc import Callable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def ignore_hang_ups() -> None:
-    """A terminal that closes must not cut open requests. Forked workers inherit this."""
-    if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, lambda *_: None)
+def hold_hang_ups() -> None:
+    """SIGHUP then waits for `on_hang_up`, and never ends the process. Forked workers inherit this."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
+
+def on_hang_up(act: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: act())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
 def stop_event(*, second_kills: bool) -> asyncio.Event:

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from warmline.runtime import Runtime
 
 if TYPE_CHECKING:
+    from warmline_router.keys import Keys
     from warmline_router.service import Router
 
 
@@ -24,9 +25,7 @@ class Service:
 
     @property
     def descriptor(self) -> ServiceDescriptor:
-        stubs = import_module(f"warmline.v1.{self.name}_pb2")
-        descriptor: ServiceDescriptor = stubs.DESCRIPTOR.services_by_name[f"{self.name.title()}Service"]
-        return descriptor
+        return descriptor_of(self.name)
 
     def build(self, *arguments: object) -> Any:
         return getattr(import_module(f"warmline_{self.name}.service"), self.name.title())(*arguments)
@@ -72,6 +71,18 @@ def build_router(runtime: Runtime, services: Mapping[str, Any] | None = None) ->
 
     router: Router = ROUTER.build(runtime, Services(**(services or local_services(runtime))))
     return router
+
+
+def build_keys(runtime: Runtime) -> "Keys":
+    from warmline_router.keys import Keys
+
+    return Keys(runtime)
+
+
+def descriptor_of(name: str) -> ServiceDescriptor:
+    stubs = import_module(f"warmline.v1.{name}_pb2")
+    descriptor: ServiceDescriptor = stubs.DESCRIPTOR.services_by_name[f"{name.title()}Service"]
+    return descriptor
 
 
 def local_services(runtime: Runtime) -> dict[str, object]:

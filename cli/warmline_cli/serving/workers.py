@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from warmline.errors import Misconfigured, WarmlineError
 from warmline.settings import Settings
 from warmline_cli.serving.ports import free_port
-from warmline_cli.serving.signals import STOP_SIGNALS
+from warmline_cli.serving.signals import STOP_SIGNALS, on_hang_up
 from warmline_cli.serving.wiring import ROUTER, SERVICES
 
 Run = Callable[[Settings, str], None]
@@ -34,6 +34,7 @@ def run_workers(run: Run, settings: Settings, role: str) -> None:
     ]
     for worker in workers:
         worker.start()
+    on_hang_up(_pass_on_hang_up)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
@@ -49,6 +50,12 @@ def run_workers(run: Run, settings: Settings, role: str) -> None:
         finally:
             for worker in workers:  # Any that is left, after a second signal.
                 worker.kill()
+
+
+def _pass_on_hang_up() -> None:
+    for worker in multiprocessing.active_children():
+        if worker.pid:
+            os.kill(worker.pid, signal.SIGHUP)
 
 
 def _work(

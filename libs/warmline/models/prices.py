@@ -121,6 +121,14 @@ class PriceList:
             quote = replace(quote, extras=extras, is_estimate=quote.is_estimate or theirs.is_estimate)
         return quote
 
+    def cost(self, usage: Usage, model: str, upstream: str, at: float) -> float:
+        """For budgets, which need a figure: a model without a price stands at that of the one asked for."""
+        if usage.HasField("cost_usd"):
+            return usage.cost_usd
+        if quote := self.quote(usage, model, upstream, at):
+            return quote.rates.cost(usage) + quote.extras
+        return sum(map(self.rates_or_typical(model, upstream, at).cost, (usage, *usage.other_models)))
+
     def rates_or_typical(self, model: str, upstream: str, at: float) -> Rates:
         """For decisions and budgets, which need a figure. Never for reports."""
         rates = self.rates(model, upstream, at)

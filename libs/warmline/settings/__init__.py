@@ -30,6 +30,7 @@ LOOPBACK_HOSTS = frozenset({"127.0.0.1", "::1", "localhost"})
 MAX_BODY_BYTES = 32 << 20
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _PLAINER = {"extra_forbidden": "there is no such setting"}
 
 
@@ -81,6 +82,10 @@ class Settings(BaseSettings):
     """Pings caches while that should pay. It spends money while you are away."""
     observe: bool = False
     """Changes nothing, and estimates the saving."""
+    daily_cap_usd: Dollars | None = None
+    """The most that all calls together may cost in a UTC day."""
+    monthly_cap_usd: Dollars | None = None
+    """Likewise, in a calendar month."""
     record: UserPath | None = None
     """A trace to append whole requests to, unencrypted, for `warmline replay`."""
 

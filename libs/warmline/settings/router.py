@@ -8,7 +8,7 @@ from warmline.settings.base import AnyCase, Section
 
 
 class TenantLimits(Section):
-    """For each replica. Unset means no limit."""
+    """Across replicas. Unset means no limit."""
 
     requests_per_minute: PositiveInt | None = None
     """May be spent at once, and are regained evenly."""

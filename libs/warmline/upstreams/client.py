@@ -28,6 +28,12 @@ _STALE_SECONDS = 1.0  # A connection that was already closed fails within a roun
 _RESET_SECONDS = 0.1
 _MAX_REPLY_BYTES = 2 * MAX_BODY_BYTES
 _NOT_SHOWN = re.compile(r"\?\S*| ssl:<.*?>")  # An address's query may hold a secret.
+_NEVER_CONNECTED = (
+    NotSent,
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 _PROXY_ERRORS = (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError)
 _SOCKS_ERRORS = (
     aiohttp_socks.ProxyError,
@@ -265,3 +271,10 @@ def _failure(error: Exception) -> Unavailable:
         return TimedOut("the upstream did not answer in time")
     peer = "the proxy" if isinstance(error.__cause__, _PROXY_ERRORS) else "the upstream"
     return Unavailable(f"the connection to {peer} failed: {_NOT_SHOWN.sub('', str(error))}")
+
+
+def never_connected(error: BaseException | None) -> bool:
+    """Then no byte of the request has left, so sending it elsewhere cannot bill twice."""
+    if isinstance(error, _NEVER_CONNECTED):
+        return True
+    return error is not None and never_connected(error.__cause__)

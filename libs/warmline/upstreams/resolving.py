@@ -156,6 +156,9 @@ class Target:
 
 class Upstreams:
     def __init__(self, settings: Settings) -> None:
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
         def of_provider(name: str) -> Upstream:
             hosts = [host for host in provider_named(_checked(name)).facts.hosts if "*" not in host]
             if not hosts:

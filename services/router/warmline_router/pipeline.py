@@ -21,6 +21,7 @@ from warmline_router.request import Parts, Request
 from warmline_router.routing.choices import Routing
 from warmline_router.sending.relay import relay
 from warmline_router.sending.sender import Sender
+from warmline_router.spending import open_meter
 from warmline_router.stored_answers import Lookup, StoredAnswers
 
 
@@ -28,11 +29,13 @@ class Pipeline:
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
         self._runtime, self.tenant_pin = runtime, lru_cache(4096)(runtime.vault.pin)
         self.upstreams, self.admission = Upstreams(runtime.settings), Admission(runtime)
+        runtime.follow_settings(self.upstreams.configure)
         self.outbox, self.sender = Outbox(runtime, peers.stats), Sender(runtime, self.admission)
         self.layouts = Layouts(runtime, peers.assembler)
         self.routing = Routing(runtime, self.upstreams, self.layouts)
         self.summaries = Summaries(runtime, peers.summarizer, self.outbox)
-        self.server_metrics = ServerMetrics(runtime.client, self.upstreams)
+        self.server_metrics = ServerMetrics(runtime.client)
+        runtime.follow_settings(lambda _: self.server_metrics.watch(self.upstreams))
         self._answers = StoredAnswers(runtime, peers.answers, self.outbox)
         self._idle = IdleRequests(runtime, self.layouts, self.summaries, self.sender, self.outbox)
 
@@ -44,9 +47,11 @@ class Pipeline:
             for part in stored.hit:
                 yield part
             return
-        attempt, result, may_summarise = None, Result(), True
+        attempt, result, may_summarise, meter = None, Result(), True, None
         finish = cache(lambda: self._runtime.spawn(self._finish(attempt, result, stored)))
         try:
+            if request.caller.allowance:
+                meter = await open_meter(self._runtime.budget, request, choice.pool)
             while True:
                 attempt, result = await self.attempt(request, context, choice), Result()
                 await self.routing.begin(attempt)
@@ -61,6 +66,8 @@ class Pipeline:
             await self._warm_other_members(attempt, result)
             async with aclosing(relay(attempt, result)) as parts:
                 async for part in parts:
+                    if meter:
+                        await meter.see(part, attempt, result)
                     if stored.was_asked:
                         await stored.collect(part, result, attempt.session)
                     if result.outcome.complete and attempt.layout and attempt.layout.needs_signature:
@@ -68,6 +75,8 @@ class Pipeline:
                     if part:
                         yield part
         finally:
+            if meter:
+                meter.charge(attempt, result)
             self.routing.end(request)
             stored.end(result)
             finish()
@@ -93,7 +102,9 @@ class Pipeline:
 
         async def warm(choice: Choice) -> None:
             other = await self.attempt(attempt.request, attempt.context, choice, dry_run=True)
-            await self.sender.send_and_read(other)
+            usage = (await self.sender.send_and_read(other)).outcome.usage
+            if allowance := attempt.request.caller.allowance:
+                self._runtime.budget.charge(allowance, usage, other.target.model, other.target.name)
 
         if attempt.request.options.warm and attempt.target.self_hosted and result.status == 200:
             others = self.routing.others_up(attempt.choice)

@@ -33,7 +33,7 @@ class Router:
 
     async def complete(self, call: rpc.CompleteRequest, caller: Caller) -> rpc.CompleteResponse:
         request = self._request(call, caller, stream=False)
-        with self.pipeline.admission.admitted(caller.tenant, request.headers):
+        async with self.pipeline.admission.admitted(caller.tenant, request.headers):
             response, *chunks = [part async for part in self.answer(request)]
         assert isinstance(response, Response)
         body = response.body or b"".join(chunk for chunk in chunks if isinstance(chunk, bytes))
@@ -50,7 +50,7 @@ class Router:
         self, call: rpc.StreamRequest, caller: Caller
     ) -> AsyncGenerator[rpc.StreamResponse, None]:
         request = self._request(call, caller, stream=True)
-        with self.pipeline.admission.admitted(caller.tenant, request.headers):
+        async with self.pipeline.admission.admitted(caller.tenant, request.headers):  # noqa: SIM117
             async with aclosing(self.answer(request)) as parts:
                 async for part in parts:
                     if isinstance(part, bytes):

@@ -61,6 +61,12 @@ class IdleRequests:
             attempt.request.caller, attempt.session, attempt.context.summary.id
         )
 
+    async def _is_still_allowed(self, attempt: Attempt) -> bool:
+        """Since the turn, its key may have been revoked or changed, or its upstream reloaded away."""
+        configured = self._runtime.settings.upstreams
+        is_gone = bool(configured) and attempt.target.upstream.settings not in configured
+        return not is_gone and await self._runtime.gate.still_stands(attempt.request.caller)
+
     async def _summarise(self, attempt: Attempt, question: CompressRequest) -> None:
         """The next turn starts from the summary, so the old prefix is then of no more use."""
         if (await self._summaries.compress(attempt, question)).compressed:
@@ -89,6 +95,8 @@ class IdleRequests:
         """Returns the prefix if a ping has renewed it."""
         attempt = held.attempt
         if not self._admission.admits_background(attempt.request.tenant):
+            return None
+        if not await self._is_still_allowed(attempt):
             return None
         if (prefix := await self._layouts.review(attempt, held.prefix)) is None:
             return None

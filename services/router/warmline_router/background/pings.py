@@ -5,11 +5,11 @@ import os
 from dataclasses import replace
 
 from warmline.dialects import Prompt
+from warmline.errors import WarmlineError
 from warmline.models.prices import written_tokens
 from warmline.models.profiles import ModelProfile
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
-from warmline.storage.budget import Budget
 from warmline.v1.assembler_pb2 import WarmPrefix
 from warmline.v1.common_pb2 import PURPOSE_PING, Usage
 from warmline_router.attempt import Attempt
@@ -41,14 +41,14 @@ def _attempts(attempt: Attempt, blocks: int) -> list[Attempt]:
 
 class Pinger:
     def __init__(self, runtime: Runtime, sender: Sender, outbox: Outbox) -> None:
-        self._runtime, self._sender, self._outbox, self._budget = runtime, sender, outbox, Budget(runtime)
+        self._runtime, self._sender, self._outbox, self._budget = runtime, sender, outbox, runtime.budget
 
     async def ping(self, attempt: Attempt, prefix: WarmPrefix) -> bool:
         """Whether the prefix was read."""
-        tenant, target, now = attempt.request.tenant, attempt.target, self._runtime.clock.now()
+        caller, target, now = attempt.request.caller, attempt.target, self._runtime.clock.now()
         rates = self._runtime.prices.rates_or_typical(target.model, target.name, now)
         pings, likely = _attempts(attempt, prefix.blocks), rates.cost(Usage(read_tokens=prefix.tokens))
-        if not pings or not await self._budget.reserve(tenant, likely):
+        if not pings or not await self._can_pay(attempt, likely):
             PINGS.labels("over_budget" if pings else "impossible").inc()
             return False
         for ping in pings:
@@ -62,5 +62,16 @@ class Pinger:
         is_hit = usage.read_tokens > max(prefix.tokens / 2, 4 * written_tokens(usage))
         PINGS.labels("hit" if is_hit else "miss").inc()
         log.info("Keep-warm ping to %s, status %d: %s", record.upstream, record.status, headline(record))
-        await self._budget.settle(tenant, likely, usage.cost_usd or rates.cost(usage))
+        if caller.allowance:
+            self._budget.charge(caller.allowance, usage, target.model, target.name)
+        await self._budget.settle(caller.tenant, likely, usage.cost_usd or rates.cost(usage))
         return is_hit
+
+    async def _can_pay(self, attempt: Attempt, usd: float) -> bool:
+        caller, target = attempt.request.caller, attempt.target
+        if caller.allowance:
+            try:
+                await self._budget.admit(caller.allowance, [(target.model, target.name)])
+            except WarmlineError:
+                return False
+        return await self._budget.reserve(caller.tenant, usd)

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, quote
 
 from warmline import asgi
 from warmline.asgi import Message, Probes, Receive, Send
-from warmline.auth import Caller
+from warmline.auth import CREDENTIAL_HEADERS, Caller
 from warmline.dialects import Dialect, dialect_at, dialect_with
 from warmline.errors import NotFound, RateLimited, Unauthenticated, WarmlineError
 from warmline.v1.stats_pb2 import GetPageRequest
@@ -46,6 +46,8 @@ class HttpApp:
         headers = asgi.decoded(scope["headers"])
         if base["upstream"]:
             headers["x-warmline-upstream"] = base["upstream"]
+        if scope["http_version"] == "1.0":  # All that shows of an nginx that was told to add no header.
+            headers["x-warmline-forwarded"] = "1"
         query = scope["query_string"].decode("latin-1")
         dialect = dialect_at(path) or dialect_with(headers, path, query)
         path, query, from_query = dialect.received(path, query)
@@ -59,7 +61,7 @@ class HttpApp:
                 await self._show(scope, path, headers, client)
             else:
                 caller = await self._gate.identify(headers)
-                with self._router.pipeline.admission.admitted(caller.tenant, headers):
+                async with self._router.pipeline.admission.admitted(caller.tenant, headers):
                     await self._proxy(scope, path, query, dialect, headers, caller, client)
         except Exception as error:
             if client.has_started:
@@ -107,7 +109,7 @@ class HttpApp:
             is_browser = "text/html" in headers.get("accept", "")
             return await client.send(Response(302 if is_browser else 200, {"location": "/cache-stats"}, b""))
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
-        caller = await self._viewer(headers, must_log_in=query.pop("login", None) is not None)
+        caller = await self._viewer(headers, path, must_log_in=query.pop("login", None) is not None)
         if path == "/metrics":
             await self._router.pipeline.server_metrics.refresh()
             return await self._probes({"path": path}, client.receive, client.send_message)
@@ -116,7 +118,7 @@ class HttpApp:
         page = await self._router.services.stats.get_page(wanted, caller.through_service())
         return await client.send(Response(200, dict(page.headers), page.body))
 
-    async def _viewer(self, headers: dict[str, str], *, must_log_in: bool) -> Caller:
+    async def _viewer(self, headers: dict[str, str], path: str, *, must_log_in: bool) -> Caller:
         """Only pages take Basic: a browser adds it by itself, so it must never be able to spend."""
         scheme, _, encoded = headers.get("authorization", "").partition(" ")
         if must_log_in and not scheme:
@@ -126,8 +128,8 @@ class HttpApp:
                 name, _, password = base64.b64decode(encoded).decode().partition(":")
             except ValueError:
                 raise Unauthenticated("authorization: not valid Basic credentials") from None
-            headers = {"x-api-key": password or name}
-        return await self._gate.identify(headers)
+            headers = headers | dict.fromkeys(CREDENTIAL_HEADERS, password or name)
+        return await self._gate.identify(headers, for_metrics=path == "/metrics")
 
 
 class _Client:

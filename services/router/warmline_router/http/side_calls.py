@@ -18,6 +18,7 @@ from warmline_router.pipeline import Pipeline
 from warmline_router.request import Parts, Request, Response
 from warmline_router.routing.ranking import home
 from warmline_router.sending.headers import credentials_for, for_client
+from warmline_router.spending import require_free
 
 # Other endpoints, such as files and batches, would show one tenant what another stored with the same key.
 _SAFE_TO_SHARE = ("/embeddings", "/completions", "/responses/compact")
@@ -80,6 +81,8 @@ class SideCalls:
         is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
         if not is_open and (self._runtime.settings.needs_keys or target.key == "configured"):
             raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
+        if allowance := request.caller.allowance:
+            require_free(allowance, method, model, fields, target)
         if fields and path in _GENERATING and target.route.cache_salt:
             request = replace(
                 request, body=jsonio.dumps(salted(fields, self._pipeline.tenant_pin(request.tenant)))

@@ -1,6 +1,10 @@
 """What the router counts."""
 
+import math
+
 from prometheus_client import Counter, Gauge
+
+from warmline.errors import RateLimited
 
 REQUESTS = Counter("warmline_router_requests", "Requests, by the upstream's status (0: none)", ["status"])
 DEGRADED = Counter(
@@ -14,3 +18,8 @@ MEMBER_UP = Gauge("warmline_router_member_up", "Whether a pool's member takes re
 FAILOVERS = Counter("warmline_router_failovers", "Requests that a member left to another", ["upstream"])
 REFUSED = Counter("warmline_router_refused", "Work that met a limit or was shed", ["reason"])
 FALLBACKS = Counter("warmline_router_fallbacks", "Requests that a fallback model answered", ["model"])
+
+
+def refusal(reason: str, message: str, seconds: float) -> RateLimited:
+    REFUSED.labels(reason).inc()
+    return RateLimited(f"Warmline: {message}", math.ceil(seconds))

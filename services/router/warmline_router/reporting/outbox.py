@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,9 +9,11 @@ from warmline.auth import Caller
 from warmline.errors import InvalidRequest
 from warmline.rpc.clients import StatsClient
 from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown
 from warmline.v1.stats_pb2 import RecordUsageRequest, UsageRecord
 from warmline_router.peers import Peer
 from warmline_router.reporting.metrics import OVERFLOW
+from warmline_router.reporting.spool import FolderSpool, SharedSpool
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,6 @@ _BATCH_SECONDS = 0.125
 _PATIENCE_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 _MOST_PENDING = 20_000
-_RESEND_BYTES = 256 << 10
-_DISK_BLOCK = 4096
 _ROUTER = Caller("", is_service=True)
 
 
@@ -31,9 +29,9 @@ class Outbox:
     def __init__(self, runtime: Runtime, stats: Peer[StatsClient]) -> None:
         self._runtime, self._stats = runtime, stats
         self._pending: list[UsageRecord] = []
-        self._spool = _Spool(
-            runtime.settings.data_dir / "usage-spool", runtime.settings.router.spool_megabytes
-        )
+        settings, megabytes = runtime.settings, runtime.settings.router.spool_megabytes
+        self._spool = FolderSpool(settings.data_dir / "usage-spool", megabytes)
+        self._shared = SharedSpool(runtime.database, megabytes) if settings.database_url else None
         self._sending, self._resending = asyncio.Lock(), asyncio.Lock()
         runtime.every(_RETRY_SECONDS, self._resend)
         runtime.at_close(self._resend_a_last_time)
@@ -62,7 +60,7 @@ class Outbox:
             await asyncio.wait([sending], timeout=_PATIENCE_SECONDS)
         finally:
             if not (sending.done() and sending.result()):
-                is_spooled = self._spool.add(self._runtime.vault.seal("usage", batch.SerializeToString()))
+                is_spooled = self._spool.add(self._sealed(batch))
                 self._runtime.spawn(asyncio.wait([sending]))  # Left to end, so that a stall is noticed.
         if not is_spooled and not await sending:  # The disk is full, so memory is all that is left.
             records = [*batch.records, *self._pending]
@@ -71,11 +69,29 @@ class Outbox:
 
     async def _resend(self) -> bool:
         async with self._resending:
+            stats_is_up = True
             for paths in await asyncio.to_thread(self._spool.groups):
-                if not await self._send(await asyncio.to_thread(self._read, paths)):
+                batch = await asyncio.to_thread(self._read, paths)
+                stats_is_up = stats_is_up and await self._send(batch)
+                if not (stats_is_up or await self._share(batch)):
                     return False
                 await asyncio.to_thread(self._spool.remove, paths)
-        return not self._pending
+            if stats_is_up and self._shared:
+                with suppress(DatabaseDown):
+                    stats_is_up = await self._shared.deliver(self._send_sealed)
+        return stats_is_up and not self._pending
+
+    async def _share(self, batch: RecordUsageRequest) -> bool:
+        with suppress(DatabaseDown):
+            return self._shared is not None and await self._shared.add(self._sealed(batch))
+        return False
+
+    async def _send_sealed(self, sealed: bytes) -> bool:
+        plain = self._runtime.vault.open_if_intact("usage", sealed)
+        return plain is None or await self._send(RecordUsageRequest.FromString(plain))
+
+    def _sealed(self, batch: RecordUsageRequest) -> bytes:
+        return self._runtime.vault.seal("usage", batch.SerializeToString())
 
     async def _resend_a_last_time(self) -> None:
         """The folder may go with the pod, so even a stats that has just stalled is tried."""
@@ -103,40 +119,3 @@ class Outbox:
             self._stats.note_failure(error)
             return False
         return True
-
-
-class _Spool:
-    """A folder with a file for each batch, so that processes can share it and a crash damages none."""
-
-    def __init__(self, folder: Path, megabytes: int) -> None:
-        self._folder, self._limit, self._size = folder, megabytes << 20, 0
-
-    def add(self, data: bytes) -> bool:
-        if self._size + len(data) > self._limit:
-            return False
-        draft = self._folder / f"{time.time_ns()}-{os.urandom(4).hex()}.draft"
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(data)
-            draft.rename(draft.with_suffix(".usage"))
-        except OSError:
-            with suppress(OSError):
-                draft.unlink()
-            return False
-        self._size += max(len(data), _DISK_BLOCK)
-        return True
-
-    def groups(self) -> list[list[Path]]:
-        """Every file, oldest first, in groups that fit one call."""
-        groups: dict[int, list[Path]] = {}
-        size = 0
-        for path in sorted(self._folder.glob("*.usage")):
-            with suppress(FileNotFoundError):
-                size += max(path.stat().st_size, _DISK_BLOCK)
-                groups.setdefault(size // _RESEND_BYTES, []).append(path)
-        self._size = size
-        return list(groups.values())
-
-    def remove(self, paths: list[Path]) -> None:
-        for path in paths:
-            path.unlink(missing_ok=True)

@@ -99,11 +99,16 @@ def server_url(upstream: Upstream, path: str) -> str:
 class ServerMetrics:
     """Servers are read only when the gateway's own metrics are, so nobody pays who does not look."""
 
-    def __init__(self, client: UpstreamClient, upstreams: Upstreams) -> None:
+    def __init__(self, client: UpstreamClient) -> None:
+        self._client, self._fresh_until = client, 0.0
+
+    def watch(self, upstreams: Upstreams) -> None:
         self.servers = {
             each for each in upstreams.configured if each.settings.self_hosted or each.facts.self_hosted
         }
-        self._client, self._fresh_until = client, 0.0
+        self._fresh_until = 0.0
+        for gauge in _GAUGES.values():
+            gauge.clear()
 
     async def refresh(self) -> None:
         if self.servers and time.monotonic() >= self._fresh_until:

@@ -5,16 +5,18 @@ from dataclasses import replace
 from warmline.prompt.blocks import fingerprint
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
+from warmline.upstreams.client import never_connected
 from warmline.upstreams.resolving import Target, Upstreams
 from warmline_router.attempt import Attempt, Choice, Context, Limits, Result
 from warmline_router.context.layouts import Layouts
 from warmline_router.reporting.metrics import FAILOVERS
 from warmline_router.request import Request
 from warmline_router.routing.host_health import HostHealth
-from warmline_router.routing.pool_health import PoolHealth, never_connected
+from warmline_router.routing.pool_health import PoolHealth
 from warmline_router.routing.ranking import home
 from warmline_router.routing.retries import lower_limits
 from warmline_router.routing.seats import Seats
+from warmline_router.spending import require_models
 
 
 class Routing:
@@ -25,6 +27,8 @@ class Routing:
     async def first_choice(self, request: Request) -> Choice:
         model, named = request.prompt.model, request.options.upstream
         pool = self._upstreams.pool(model, request.dialect, request.caller, named)
+        if allowance := request.caller.allowance:
+            require_models(allowance, model, request.prompt.fields, pool)
         if len(pool) == 1:
             return Choice(pool, pool[0], await self.host_health.limits(request, pool[0]))
         guess = Choice(pool, home(pool, request.tenant), Limits())

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
-import aiohttp
 from cachetools import LRUCache
 
-from warmline.errors import NotSent, Unavailable
+from warmline.errors import Unavailable
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
+from warmline.settings import Settings
+from warmline.upstreams.client import never_connected
 from warmline.upstreams.resolving import Target
 from warmline_router.attempt import Result
 from warmline_router.reporting.metrics import MEMBER_UP
@@ -21,12 +22,6 @@ _STRIKES = 3
 _CHECK_TIMEOUT_SECONDS = 5
 _RATE_REST_SECONDS, _ACCOUNT_REST_SECONDS, _LONGEST_REST_SECONDS = 10, 60, 3600
 _GATEWAY_ERRORS = (502, 503, 504)
-_NEVER_CONNECTED = (
-    NotSent,
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.ClientHttpProxyError,
-)
 
 
 @dataclass(slots=True)
@@ -41,6 +36,8 @@ class PoolHealth:
         self._runtime = runtime
         self._members: dict[str, _Member] = {}
         self._resting_until: LRUCache[tuple[str, str], float] = LRUCache(4096)  # By member and model.
+        self._checking, self._configured = False, runtime.settings.upstreams
+        runtime.follow_settings(self._forget_if_changed)
 
     def is_up(self, target: Target) -> bool:
         is_resting = self._resting_until.get((target.name, target.model), 0) > self._runtime.steady_time()
@@ -58,9 +55,18 @@ class PoolHealth:
         if seconds := _rest_seconds(target, result):
             self._resting_until[target.name, target.model] = self._runtime.steady_time() + seconds
 
+    def _forget_if_changed(self, settings: Settings) -> None:
+        """A name may now stand for another address or key, or be gone."""
+        if settings.upstreams != self._configured:
+            self._configured = settings.upstreams
+            self._members.clear()
+            self._resting_until.clear()
+            MEMBER_UP.clear()
+
     def _member(self, target: Target) -> _Member:
         if (member := self._members.get(target.name)) is None:
-            if not self._members:
+            if not self._checking:
+                self._checking = True
                 self._runtime.every(self._runtime.settings.router.health_check_seconds, self._check_all)
             member = self._members[target.name] = _Member(target)
             self._set(member, 0)
@@ -105,10 +111,3 @@ def _rest_seconds(target: Target, result: Result) -> float:
     else:
         return 0
     return min((result.reply and result.reply.retry_after) or usual, _LONGEST_REST_SECONDS)
-
-
-def never_connected(error: BaseException | None) -> bool:
-    """Then no byte of the request has left, so sending it elsewhere cannot bill twice."""
-    if isinstance(error, _NEVER_CONNECTED):
-        return True
-    return error is not None and never_connected(error.__cause__)

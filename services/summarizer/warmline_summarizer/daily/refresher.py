@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from warmline.clock import Timer
 from warmline.dialects import dialect_of
 from warmline.errors import Misconfigured, Unavailable
 from warmline.runtime import Runtime
+from warmline.settings import Settings
 from warmline.settings.summaries import DigestSettings
 from warmline.v1.common_pb2 import PURPOSE_DAILY_DIGEST
 from warmline.v1.summarizer_pb2 import ModelCall, RefreshDailyResponse
@@ -37,10 +39,14 @@ class Refresher:
         self._due_at = self._planned_at = 0.0  # Whether a refresh was missed is found out at once.
         self._timer: Timer | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        if sources.digest:
-            self._endpoint = digest_endpoint(daily.name, sources.digest, runtime.settings)
+        runtime.follow_settings(self._configure)
         if sources.has_sources:
             self._schedule = Schedule(settings.schedule, settings.time_zone)
+
+    def _configure(self, settings: Settings) -> None:
+        if digest := self._sources.digest:
+            endpoint = digest_endpoint(self._daily.name, digest, settings)
+            self._endpoint = replace(endpoint, allowance=self._runtime.gate.total)
 
     def keep_schedule(self) -> None:
         """A timer is punctual, in a replay too. Looking at the clock catches up after a sleep or a jump."""

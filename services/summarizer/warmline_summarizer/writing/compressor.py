@@ -17,7 +17,6 @@ from warmline.prompt.owner import Owner
 from warmline.prompt.summary_binding import Binding, History
 from warmline.runtime import Runtime
 from warmline.settings import Settings
-from warmline.storage.budget import Budget
 from warmline.storage.database import DatabaseDown
 from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import Route
@@ -52,10 +51,13 @@ class Compressor:
     def __init__(self, runtime: Runtime, store: Store, daily: Catalogue) -> None:
         self._runtime, self._store, self._daily = runtime, store, daily
         self._settings = settings = runtime.settings
-        self.budget = Budget(runtime)
+        self.budget = runtime.budget
         self._running: set[str] = set()
         # A process that has the database to itself need not wait out the lease of its former self.
         self._holder = None if settings.replicated else "sole"
+        runtime.follow_settings(self._configure)
+
+    def _configure(self, settings: Settings) -> None:
         self._upstreams, self._other_endpoint = Upstreams(settings), summary_endpoint(settings)
 
     def conversation(
@@ -73,6 +75,7 @@ class Compressor:
         endpoint = self._other_endpoint or Endpoint.named_by(
             caller, request.route, request.provider_headers, self._upstreams
         )
+        endpoint = replace(endpoint, allowance=caller.allowance)
         prompt = dialect_of(request.route.dialect).read(request.body)
         outline, headers = prompt.outline, request.headers or request.provider_headers
         if not takes_summaries(outline, request.options, headers, settings):

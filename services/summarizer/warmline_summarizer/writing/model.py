@@ -1,19 +1,23 @@
 """The summarizer's own calls to a model."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from warmline.auth import CREDENTIAL_HEADERS, LOCAL_TENANT, Caller
+from warmline.auth import CREDENTIAL_HEADERS, LOCAL_TENANT, Allowance, Caller
 from warmline.dialects import Prompt, dialect_of, dialect_with
+from warmline.dialects.metering import other_models
 from warmline.dialects.shapes import parse
-from warmline.errors import Forbidden, Misconfigured, Unavailable
+from warmline.errors import BudgetSpent, Forbidden, Misconfigured, Unavailable
+from warmline.models.prices import prompt_tokens
 from warmline.models.profiles import profile_for
 from warmline.providers import Refusal, provider_for
 from warmline.providers.base import SIGN_IN
 from warmline.runtime import Runtime
+from warmline.upstreams.client import never_connected
 from warmline.upstreams.resolving import Upstreams
-from warmline.v1.common_pb2 import Purpose, Route
+from warmline.v1.common_pb2 import Purpose, Route, Usage
 from warmline.v1.summarizer_pb2 import ModelCall
 
 # With the turn's idempotency key, the provider would hand back that turn's reply as the summary.
@@ -35,6 +39,7 @@ class TooLong(Unavailable):
 class Endpoint:
     route: Route
     headers: Mapping[str, str]
+    allowance: Allowance | None = None  # Of whoever the call is for.
 
     @staticmethod
     def named_by(
@@ -53,7 +58,7 @@ class Endpoint:
                 is_own = bool(caller.provider_key) or not caller.may_use_configured_keys
                 target = replace(upstream.target("", dialect), key="callers" if is_own else "configured")
                 has_key = not given.keys().isdisjoint(CREDENTIAL_HEADERS)
-                route.provider = upstream.provider  # It says how the call is signed.
+                route.provider, route.upstream = upstream.provider, upstream.name  # For signing and prices.
                 return Endpoint(route, given if has_key else target.credentials(caller.provider_key) | given)
         raise Forbidden("route.url: not the address of a configured upstream")
 
@@ -79,19 +84,48 @@ def with_room(prompt: Prompt, model: str, tokens: int) -> Prompt:
     return prompt.limit_reply(tokens, profile)
 
 
+@asynccontextmanager
+async def _metered(runtime: Runtime, endpoint: Endpoint, prompt: Prompt) -> AsyncIterator[Usage]:
+    """Holds a call to its allowance. Unless the usage is filled in, the call is charged as if in full."""
+    if (allowance := endpoint.allowance) is None:
+        yield Usage()
+        return
+    upstream, configured = endpoint.route.upstream, Upstreams(runtime.settings).configured
+    aliases = next((each.settings.aliases for each in configured if each.name == upstream), {})
+    model, others = aliases.get(prompt.model, prompt.model), other_models(prompt.fields)
+    try:
+        for name in (prompt.model, *others):
+            allowance.require_model(aliases.get(name, name), alias=name)
+        await runtime.budget.admit(allowance, [(model, upstream)])
+    except (Forbidden, BudgetSpent) as error:
+        raise Unavailable(str(error)) from None
+    usage = Usage(plain_tokens=prompt.outline.tokens, output_tokens=prompt.reply_limit or 0)
+    try:
+        yield usage
+    except Unavailable as error:
+        if never_connected(error):
+            usage.Clear()
+        raise
+    finally:
+        runtime.budget.charge(allowance, usage, model, upstream)
+
+
 async def ask(
     runtime: Runtime, endpoint: Endpoint, prompt: Prompt, purpose: Purpose.ValueType, calls: list[ModelCall]
 ) -> str:
     """Return the text of a finished reply, or raise. Either way, what was spent is added to `calls`."""
     provider, replies = provider_for(endpoint.route), dialect_of(endpoint.route.dialect).replies
     call = provider.prepare(endpoint.route, prompt, {"content-type": "application/json"})
-    reply = await runtime.client.call(provider, call, endpoint.headers)
-    if provider.classify(reply.status, body := await reply.read()) == Refusal.TOO_LONG:
+    async with _metered(runtime, endpoint, prompt) as usage:
+        reply = await runtime.client.call(provider, call, endpoint.headers)
+        outcome = replies.outcome(document := parse(body := await reply.read()))
+        outcome.usage.region = outcome.usage.region or provider.region(call.url, prompt.model)
+        if reply.status != 200 or prompt_tokens(outcome.usage):
+            usage.CopyFrom(outcome.usage)
+    if provider.classify(reply.status, body) == Refusal.TOO_LONG:
         raise TooLong("the upstream found the prompt too long")
     if reply.status != 200:  # Its message is left out: it may quote the conversation.
         raise Unavailable(f"the upstream answered {reply.status}")
-    outcome = replies.outcome(document := parse(body))
-    outcome.usage.region = outcome.usage.region or provider.region(call.url, prompt.model)
     calls.append(
         ModelCall(
             id=secrets.token_hex(16),

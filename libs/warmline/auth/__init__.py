@@ -1,0 +1,16 @@
+"""Who is calling, and what they may do."""
+
+from warmline.auth.caller import LOCAL_TENANT, Allowance, Caller, Cap
+from warmline.auth.gate import CREDENTIAL_HEADERS, FORWARDING_HEADERS, Gate
+from warmline.auth.keys import GATEWAY_KEY_PREFIX
+
+__all__ = [
+    "CREDENTIAL_HEADERS",
+    "FORWARDING_HEADERS",
+    "GATEWAY_KEY_PREFIX",
+    "LOCAL_TENANT",
+    "Allowance",
+    "Caller",
+    "Cap",
+    "Gate",
+]

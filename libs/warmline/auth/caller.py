@@ -1,0 +1,59 @@
+"""A call's tenant, its rights and what it may spend."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import msgspec
+
+from warmline.errors import Forbidden
+from warmline.storage.erasures import Scope
+
+LOCAL_TENANT = "local"
+EVERYONE = "all:"  # The account of the gateway's total. No tenant's name has a colon.
+
+
+class Cap(msgspec.Struct, frozen=True):
+    account: str
+    period: Literal["daily", "monthly"]
+    usd: float
+
+
+def caps_on(account: str, daily_usd: float | None, monthly_usd: float | None) -> tuple[Cap, ...]:
+    daily = () if daily_usd is None else (Cap(account, "daily", daily_usd),)
+    return daily if monthly_usd is None else (*daily, Cap(account, "monthly", monthly_usd))
+
+
+class Allowance(msgspec.Struct, frozen=True):
+    """It binds the gateway's own calls for a caller, too."""
+
+    models: tuple[str, ...] = ()  # With wildcards. Empty: any.
+    caps: tuple[Cap, ...] = ()
+
+    def require_model(self, model: str, alias: str = "") -> None:
+        """An alias counts only if it is listed in full: that it fits a wildcard says nothing of its model."""
+        if not self.models or alias in self.models:
+            return
+        if not any(model == each or fnmatchcase(model.lower(), each.lower()) for each in self.models):
+            asked = repr(model[:80]) if model else "a model that the request does not name"
+            raise Forbidden(f"Warmline: this key may use only {', '.join(self.models)}, not {asked}")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Caller(Scope):
+    provider_key: str = ""  # The caller's own, passed through.
+    may_use_configured_keys: bool = False
+    is_operator: bool = False  # An admin key, the single local user or the command line: sees every tenant.
+    is_service: bool = False  # Another Warmline service, acting for the tenant.
+    allowance: Allowance | None = None  # None: no limits, so nothing is checked or counted.
+    credential: str = ""  # The digest of the key that it came with.
+
+    def through_service(self) -> "Caller":
+        """As the router acts for this caller, towards the other services."""
+        return Caller(
+            self.tenant,
+            is_operator=self.is_operator,
+            is_service=True,
+            allowance=self.allowance,
+            generation=self.generation,
+        )

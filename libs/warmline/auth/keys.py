@@ -1,0 +1,161 @@
+"""Gateway keys and their terms, as they are stored. Of a key itself there is only a keyed hash."""
+
+import math
+import re
+import secrets
+import time
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal, Self
+
+import sqlalchemy as sa
+
+from warmline.auth.caller import Cap, caps_on
+from warmline.errors import InvalidRequest, NotFound
+from warmline.storage.database import Database, metadata
+from warmline.storage.vault import Vault
+
+GATEWAY_KEY_PREFIX = "wl-"
+
+_ID_LENGTH = 11
+_LONGEST_TEXT = 200
+_MOST_MODELS = 20  # The list travels to other services as gRPC metadata, which is small.
+_END_OF_TIME = 253_402_214_400  # The last day of the year 9999.
+
+credentials = sa.Table(
+    "credentials",
+    metadata,
+    sa.Column("digest", sa.String, primary_key=True),
+    sa.Column("tenant", sa.String, nullable=False),
+    sa.Column("key_id", sa.String),  # A gateway key's first characters; NULL for a moved provider key.
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+    sa.Column("label", sa.String),
+    sa.Column("access", sa.String),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("models", sa.JSON),
+    sa.Column("daily_usd", sa.Double),
+    sa.Column("monthly_usd", sa.Double),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What an operator chooses for a key."""
+
+    label: str = ""
+    access: Literal["user", "metrics", "admin"] = "user"
+    expires_at: float | None = None
+    models: tuple[str, ...] = ()
+    daily_usd: float | None = None
+    monthly_usd: float | None = None
+
+    def checked(self) -> Self:
+        if not _is_short_line(self.label):
+            raise InvalidRequest(f"label: one line of at most {_LONGEST_TEXT} characters is required")
+        if len(self.models) > _MOST_MODELS or not all(each and _is_short_line(each) for each in self.models):
+            raise InvalidRequest(f"models: at most {_MOST_MODELS} names are allowed, and none that is empty")
+        if self.expires_at is not None and not 0 < self.expires_at < _END_OF_TIME:
+            raise InvalidRequest("expires_at: a time between 1970 and 9999, in Unix seconds, is required")
+        if not all(0 <= (usd or 0) < math.inf for usd in (self.daily_usd, self.monthly_usd)):
+            raise InvalidRequest("a budget is a number of dollars, zero or more")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    digest: str
+    tenant: str
+    id: str = ""
+    created_at: float = 0
+    revoked_at: float | None = None
+    terms: Terms = Terms()
+
+    @classmethod
+    def of(cls, row: sa.Row[Any]) -> Self:
+        stored = {
+            each.name: value for each in fields(Terms) if (value := getattr(row, each.name)) is not None
+        }
+        terms = replace(Terms(**stored), models=tuple(row.models or ()))
+        return cls(row.digest, row.tenant, row.key_id or "", row.created_at, row.revoked_at, terms)
+
+    @property
+    def account(self) -> str:
+        return f"key:{self.digest}"
+
+    @property
+    def caps(self) -> tuple[Cap, ...]:
+        return caps_on(self.account, self.terms.daily_usd, self.terms.monthly_usd)
+
+    def has_expired(self, now: float) -> bool:
+        return self.terms.expires_at is not None and self.terms.expires_at <= now
+
+
+class KeyStore:
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self._database, self._vault = database, vault
+
+    async def create_key(self, tenant: str, terms: Terms | None = None) -> str:
+        key = GATEWAY_KEY_PREFIX + secrets.token_hex(24)
+        row = asdict((terms or Terms()).checked()) | {
+            "digest": self._digest(key),
+            "tenant": _checked_tenant(tenant),
+            "key_id": key[:_ID_LENGTH],
+            "created_at": time.time(),
+        }
+        await self._database.run(lambda connection: connection.execute(credentials.insert(), row))
+        return key
+
+    async def list_keys(self) -> list[Key]:
+        keys = (
+            credentials.select().where(credentials.c.key_id.is_not(None)).order_by(credentials.c.created_at)
+        )
+        return await self._database.run(lambda connection: [*map(Key.of, connection.execute(keys))])
+
+    async def get_key(self, key_id: str) -> Key:
+        return await self._one(credentials.select().where(_has_id(key_id)))
+
+    async def change_key(self, key_id: str, **terms: Any) -> Key:
+        """Sets the terms that are given, and leaves the others."""
+        if not terms:
+            raise InvalidRequest("name at least one thing to change")
+        Terms(**terms).checked()
+        return await self._one(
+            credentials.update().where(_has_id(key_id)).values(terms).returning(credentials)
+        )
+
+    async def revoke_key(self, key_id: str) -> Key:
+        revoke = credentials.update().where(_has_id(key_id)).values(revoked_at=time.time())
+        return await self._one(revoke.returning(credentials))
+
+    async def move_tenant(self, tenant: str, provider_key: str) -> None:
+        """Make a new provider key stand for an existing tenant."""
+        move = (
+            self._database.insert(credentials)
+            .values(digest=self._digest(provider_key), tenant=_checked_tenant(tenant), created_at=time.time())
+            .on_conflict_do_update(index_elements=["digest"], set_={"tenant": tenant})
+        )
+        await self._database.run(lambda connection: connection.execute(move))
+
+    async def _one(self, statement: sa.Executable) -> Key:
+        if not (rows := await self._database.run(lambda connection: connection.execute(statement).all())):
+            raise NotFound("no gateway key has that id")
+        return Key.of(rows[0])
+
+    def _digest(self, key: str) -> str:
+        return self._vault.digest("credential", key).hex()
+
+
+def _checked_tenant(name: str) -> str:
+    if not re.fullmatch(r"[\w.@+-]{1,64}", name, re.ASCII):
+        raise InvalidRequest("tenant: use up to 64 ASCII letters, digits and the signs . @ + - _")
+    return name
+
+
+def _has_id(key_id: str) -> sa.ColumnElement[bool]:
+    """A whole key will do as well."""
+    name = key_id.strip().lower()[:_ID_LENGTH]
+    return credentials.c.key_id == name if name.isprintable() else sa.false()
+
+
+def _is_short_line(text: str) -> bool:
+    return len(text) <= _LONGEST_TEXT and text.isprintable()

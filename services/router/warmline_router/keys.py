@@ -1,0 +1,82 @@
+"""The Keys service. `warmline keys` calls it too, without a socket."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from warmline.auth import Caller
+from warmline.auth.keys import Key, Terms
+from warmline.errors import Forbidden, InvalidRequest
+from warmline.runtime import Runtime
+from warmline.v1 import keys_pb2 as pb
+
+_ACCESS = {"user": pb.ACCESS_USER, "metrics": pb.ACCESS_METRICS, "admin": pb.ACCESS_ADMIN}
+_ACCESS_NAMES = {pb.ACCESS_UNSPECIFIED: "user"} | {number: name for name, number in _ACCESS.items()}
+
+
+class Keys:
+    def __init__(self, runtime: Runtime) -> None:
+        self._store, self._budget = runtime.gate, runtime.budget
+
+    async def create_key(self, request: pb.CreateKeyRequest, caller: Caller) -> pb.CreateKeyResponse:
+        _require_operator(caller)
+        tenant = request.tenant or f"tenant-{secrets.token_hex(4)}"
+        secret = await self._store.create_key(tenant, Terms(**_read(request.terms)))
+        [key] = await self._shown([await self._store.get_key(secret)])
+        return pb.CreateKeyResponse(key=key, secret=secret)
+
+    async def list_keys(self, request: pb.ListKeysRequest, caller: Caller) -> pb.ListKeysResponse:
+        _require_operator(caller)
+        return pb.ListKeysResponse(keys=await self._shown(await self._store.list_keys()))
+
+    async def update_key(self, request: pb.UpdateKeyRequest, caller: Caller) -> pb.UpdateKeyResponse:
+        _require_operator(caller)
+        changes = _read(request.terms, request.update_mask.paths)
+        [key] = await self._shown([await self._store.change_key(request.id, **changes)])
+        return pb.UpdateKeyResponse(key=key)
+
+    async def revoke_key(self, request: pb.RevokeKeyRequest, caller: Caller) -> pb.RevokeKeyResponse:
+        _require_operator(caller)
+        [key] = await self._shown([await self._store.revoke_key(request.id)])
+        return pb.RevokeKeyResponse(key=key)
+
+    async def _shown(self, keys: Sequence[Key]) -> list[pb.Key]:
+        sums = await self._budget.spent([cap for key in keys for cap in key.caps])
+        spent = {(cap.account, cap.period): usd for cap, usd in sums.items()}
+        return [
+            pb.Key(
+                id=key.id,
+                tenant=key.tenant,
+                terms=_written(key.terms),
+                created_at=key.created_at,
+                revoked_at=key.revoked_at,
+                spent_today_usd=spent.get((key.account, "daily")),
+                spent_this_month_usd=spent.get((key.account, "monthly")),
+            )
+            for key in keys
+        ]
+
+
+def _require_operator(caller: Caller) -> None:
+    if not caller.is_operator:
+        raise Forbidden(
+            "managing keys needs an admin key; make one with `warmline keys create --access admin`"
+        )
+
+
+def _written(terms: Terms) -> pb.KeyTerms:
+    fields: dict[str, Any] = asdict(terms) | {"access": _ACCESS[terms.access]}
+    return pb.KeyTerms(**fields)
+
+
+def _read(terms: pb.KeyTerms, names: Iterable[str] = ()) -> dict[str, Any]:
+    """The named fields, or without names those that are set."""
+    if terms.access not in _ACCESS_NAMES:
+        raise InvalidRequest("access: there is no such value")
+    given = {field.name: value for field, value in terms.ListFields()}
+    values = asdict(Terms()) | given | {"access": _ACCESS_NAMES[terms.access], "models": tuple(terms.models)}
+    try:
+        return {name: values[name] for name in names or given}
+    except KeyError as error:
+        raise InvalidRequest(f"update_mask: {str(error)[:80]} is not one of {', '.join(values)}") from None

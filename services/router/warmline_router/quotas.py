@@ -1,0 +1,128 @@
+"""A tenant's requests a minute and requests open, which replicas count together in SQL."""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+import sqlalchemy as sa
+
+from warmline.bounds import CountedCache
+from warmline.errors import RateLimited
+from warmline.runtime import Runtime
+from warmline.settings.router import TenantLimits
+from warmline.storage.database import DatabaseDown, metadata
+from warmline_router.reporting.metrics import refusal
+
+_MINUTE = 60
+_MOST_TENANTS = 100_000
+_RENEWAL_SECONDS = 10
+_PLACE_SECONDS = 30  # How long the places of a router that was killed stay taken.
+
+request_rates = sa.Table(
+    "request_rates",
+    metadata,
+    sa.Column("tenant", sa.String, primary_key=True),
+    sa.Column("refilled_at", sa.Double, nullable=False),  # When it may send a whole minute's requests again.
+)
+open_requests = sa.Table(
+    "open_requests",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("tenant", sa.String, nullable=False, index=True),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+
+class Quotas:
+    """While the database is away, each replica counts for itself."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._database, self._now = runtime, runtime.database, runtime.clock.now
+        self._refilled_at = CountedCache[str, float](
+            "allowances", _MOST_TENANTS, _MINUTE, timer=runtime.steady_time
+        )
+        self._held: set[str] = set()
+        self._leaving: set[str] = set()  # Places that are free, though their rows may still be there.
+        runtime.every(_RENEWAL_SECONDS, self._renew)
+        runtime.sweep_every(600, self._sweep)
+
+    async def enter(self, tenant: str, limits: TenantLimits, open_here: int) -> str:
+        """Raises, or returns the request's place, to `leave`. It is empty where none is needed."""
+        _require_room(limits, open_here)
+        _spend(limits, self._refilled_at.get(tenant, 0), self._now())  # A flood is refused without a query.
+        place = os.urandom(12).hex() if limits.concurrent_requests else ""
+        try:
+            try:
+                refilled_at = await self._database.run_briefly(partial(self._take, tenant, limits, place))
+            except DatabaseDown:
+                refilled_at = _spend(limits, self._refilled_at.get(tenant, 0), self._now())
+        except RateLimited:
+            raise
+        except BaseException:  # A cancelled request's thread goes on.
+            self.leave(place)
+            raise
+        self._refilled_at[tenant] = refilled_at
+        self._held.update(filter(None, [place]))
+        return place
+
+    def leave(self, place: str) -> None:
+        if place:
+            self._held.discard(place)
+            self._leaving.add(place)
+            self._runtime.spawn(self._free(place))
+
+    def _take(self, tenant: str, limits: TenantLimits, place: str, connection: sa.Connection) -> float:
+        """Writing the tenant's row first makes replicas take turns."""
+        lock = (
+            self._database.insert(request_rates)
+            .values(tenant=tenant, refilled_at=0)
+            .on_conflict_do_update(index_elements=["tenant"], set_={"tenant": tenant})
+            .returning(request_rates.c.refilled_at)
+        )
+        refilled_at, now = connection.scalar(lock) or 0.0, self._now()
+        if place:
+            leaving = self._leaving.copy()
+            taken = (
+                sa.select(open_requests.c.id).filter_by(tenant=tenant).where(open_requests.c.expires_at > now)
+            )
+            _require_room(limits, len(set(connection.scalars(taken)) - leaving))
+            row = {"id": place, "tenant": tenant, "expires_at": now + _PLACE_SECONDS}
+            connection.execute(open_requests.insert(), row)
+        if limits.requests_per_minute:
+            refilled_at = _spend(limits, refilled_at, now)
+            connection.execute(
+                request_rates.update().filter_by(tenant=tenant).values(refilled_at=refilled_at)
+            )
+        return refilled_at
+
+    async def _free(self, place: str) -> None:
+        with suppress(DatabaseDown):  # The row then expires.
+            await self._database.run(lambda sql: sql.execute(open_requests.delete().filter_by(id=place)))
+        self._leaving.discard(place)
+
+    async def _renew(self) -> None:
+        if self._held:
+            ours = open_requests.update().where(open_requests.c.id.in_([*self._held]))
+            await self._database.run(
+                lambda sql: sql.execute(ours.values(expires_at=self._now() + _PLACE_SECONDS))
+            )
+
+    async def _sweep(self) -> None:
+        for time in (request_rates.c.refilled_at, open_requests.c.expires_at):
+            past = time.table.delete().where(time < self._now())
+            await self._database.run(partial(sa.Connection.execute, statement=past))
+
+
+def _require_room(limits: TenantLimits, taken: int) -> None:
+    if limits.concurrent_requests and taken >= limits.concurrent_requests:
+        raise refusal("concurrency", f"this tenant may have {limits.concurrent_requests} requests open", 1)
+
+
+def _spend(limits: TenantLimits, refilled_at: float, now: float) -> float:
+    """Returns the new `refilled_at`. One far more than a minute away means that the clock was set back."""
+    if not (per_minute := limits.requests_per_minute):
+        return refilled_at
+    refilled_at = (refilled_at if now < refilled_at < now + 2 * _MINUTE else now) + _MINUTE / per_minute
+    if (wait := round(refilled_at - now - _MINUTE, 3)) > 0:
+        raise refusal("rate", f"this tenant may send {per_minute} requests a minute", wait)
+    return refilled_at
