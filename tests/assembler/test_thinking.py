@@ -2,13 +2,14 @@
 
 import json
 
+import httpx
 import pytest
 import sqlalchemy as sa
 
 from tests.assembler.harness import assistant, request, user
 from tests.support import prose
-from warmline.v1.common_pb2 import ForgetRequest
-from warmline_cli.simulator import Reply, ToolCall
+from warmline.v1.common_pb2 import EDIT_DROPPED_THINKING, ForgetRequest, Options
+from warmline_cli.simulator import Reply, SimulatedProvider, ToolCall
 
 PERSONA = prose(2000)
 TOOLS = [{"name": name, "input_schema": {"type": "object"}} for name in ("search", "fetch")]
@@ -111,3 +112,32 @@ async def test_a_learned_clock_is_not_moved_where_it_would_pile_up(start_gateway
         history = [*history, assistant(reply.json()["content"]), user(f"Step {turn}.")]
 
     assert "Time: 09:04" in json.dumps(gateway.provider.received[-1].body["system"])
+
+
+async def unobserved_turn(bench, provider, history, note, session):
+    """As a caller of `Assemble` who sends the request itself, and never calls `Observe`."""
+    body = request(PERSONA, history, model="claude-opus-5-5", thinking={"type": "adaptive"})
+    asking = bench.asking(body, volatile=[note], options=Options(session=session))
+    layout = await bench.stub.Assemble(asking, metadata=bench.metadata())
+    headers = {"x-api-key": "sk-ann", "anthropic-version": "2023-06-01", **layout.headers}
+    async with httpx.AsyncClient(transport=provider.transport()) as client:
+        reply = await client.post("http://provider.test/v1/messages", content=layout.body, headers=headers)
+    history += [assistant(reply.raise_for_status().json()["content"]), user("Go on.")]
+    return layout
+
+
+async def test_a_named_session_keeps_its_thinking_without_observe(bench):
+    provider, history = SimulatedProvider(), [user("hi")]
+    layouts = [await unobserved_turn(bench, provider, history, f"clock {n}", "ann") for n in range(4)]
+
+    assert not any(EDIT_DROPPED_THINKING in each.edits for each in layouts)
+    assert all(b"clock %d" % n in layouts[-1].body for n in range(4)) and provider.usages[-1].read > 2000
+
+
+@pytest.mark.parametrize("sessions", [("ann", "bob"), ("", "")])
+async def test_a_note_filed_without_observe_reaches_nobody_else(bench, sessions):
+    provider, ann, bob = SimulatedProvider(), [user("hi")], [user("hi")]
+    await unobserved_turn(bench, provider, ann, "Ann is ill", sessions[0])
+    layouts = [await unobserved_turn(bench, provider, bob, "Bob is rich", sessions[1]) for _ in range(2)]
+
+    assert not any(b"Ann" in each.body for each in layouts)

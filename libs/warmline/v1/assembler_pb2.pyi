@@ -229,7 +229,9 @@ class AssembleResponse(_message.Message):
     receipt: _builtins.bytes
     """Hand this to Observe."""
     needs_signature: _builtins.bool
-    """The next turn depends on Observe having the reply's thinking signature, so call it before replying."""
+    """The next turn depends on Observe having the reply's thinking signature, so call it before replying.
+    A caller that names its session need not.
+    """
     packed_edits: _builtins.bytes
     """In place of `body`, `headers` and `pin`, for an outline: a packed `warmline.prompt.edits.Edits`."""
     backend: _builtins.str

@@ -29,7 +29,7 @@ from warmline.v1.common_pb2 import (
     Route,
 )
 from warmline_assembler.conversations.memory import Memory, Past, Stores, recall, recall_by_key
-from warmline_assembler.conversations.note_store import NoteStore
+from warmline_assembler.conversations.note_store import NoteStore, stand_in_signature
 from warmline_assembler.conversations.recognition import Relation, conversation_anchors
 from warmline_assembler.conversations.records import Conversation, PromptHistory
 from warmline_assembler.layout.steps import Injected
@@ -82,6 +82,8 @@ class Assembler:
             _LAYOUTS_BY_RELATION[past.match.relation].inc()
             if planned.daily:
                 await self._keep_daily(memory, planned.daily, caller)
+            if prompt and turn.named_session and planned.response.needs_signature:
+                await self._keep_notes(planned.response, stand_in_signature(turn.named_session), caller)
         if prompt:
             _write_out(planned.response, request, prompt, turn.tenant_pin)
         return planned.response
@@ -175,10 +177,15 @@ class Assembler:
     async def _injected(self, turn: LayoutInput, past: Past, caller: Caller) -> Injected:
         earlier, notes, daily = past.earlier, {}, ""
         if turn.signatures and (earlier is None or earlier.has_notes):
-            notes = await self._notes.load(caller.tenant, turn.prompt, turn.signatures)
+            notes = await self._notes.load(caller.tenant, turn.prompt, turn.signatures, turn.named_session)
         if earlier and earlier.daily:
             daily = (await self._daily_texts.of(caller.tenant)).get(earlier.daily) or ""
         return Injected(notes, daily)
+
+    async def _keep_notes(self, response: pb.AssembleResponse, signature: str, caller: Caller) -> None:
+        receipt = _read_receipt(response.receipt)
+        scope = Scope(caller.tenant, generation=receipt.generation)
+        await self._notes.save(scope, receipt.session, signature, receipt.occasion, receipt.notes or [])
 
     async def _keep_daily(self, memory: Memory, text: str, caller: Caller) -> None:
         records, now = await self._daily_texts.of(caller.tenant), self._runtime.clock.now()

@@ -2,6 +2,9 @@
 
 They are filed under the thinking's signature and the reply's occasion, since some upstreams give everybody
 one signature. Where even that is shared by different notes, neither is trusted.
+
+A caller of `Assemble` may never report the signature, so the name of its session stands in for one. An
+unnamed session has nothing that could: strangers open with the same words.
 """
 
 import contextlib
@@ -42,14 +45,18 @@ class NoteStore:
         runtime.sweep_every(600, self._sweep)
 
     async def load(
-        self, tenant: str, prompt: Outline, signatures: Mapping[int, str]
+        self, tenant: str, prompt: Outline, signatures: Mapping[int, str], named_session: str
     ) -> dict[int, list[Note]]:
         # The first release filed notes under the signature alone, which tells nothing if it repeats.
         are_unique = len(set(signatures.values())) == len(signatures)
-        replies = {
-            index: (_key(signature, occasion_of(prompt, index)), _key(signature, b"") if are_unique else "")
-            for index, signature in list(signatures.items())[-_MOST_REPLIES:]
-        }
+        replies: dict[int, list[str]] = {}  # Each one's keys, surest first.
+        for index, signature in list(signatures.items())[-_MOST_REPLIES:]:
+            occasion = occasion_of(prompt, index)
+            replies[index] = [_key(signature, occasion)]
+            if are_unique:
+                replies[index].append(_key(signature, b""))
+            if named_session:
+                replies[index].append(_key(stand_in_signature(named_session), occasion))
         theirs = (bound_notes.c.tenant == tenant) & bound_notes.c.signature.in_(
             {key for keys in replies.values() for key in keys}
         )
@@ -69,7 +76,10 @@ class NoteStore:
         except DatabaseDown:
             return {}
         sealed = {row.signature: row.sealed for row in rows}
-        found = {index: sealed.get(key, sealed.get(older)) for index, (key, older) in replies.items()}
+        found = {
+            index: next((sealed[key] for key in keys if key in sealed), None)
+            for index, keys in replies.items()
+        }
         opened = {index: self._open(tenant, each) for index, each in found.items() if each}
         return {index: notes for index, notes in opened.items() if notes is not None}
 
@@ -113,6 +123,10 @@ class NoteStore:
     async def _sweep(self) -> None:
         expired = bound_notes.delete().where(bound_notes.c.expires_at <= self._clock.now())
         await self._database.run(lambda connection: connection.execute(expired))
+
+
+def stand_in_signature(named_session: str) -> str:
+    return f"session {named_session!a}"
 
 
 def _key(signature: str, occasion: bytes) -> str:
