@@ -5,6 +5,7 @@ import pytest
 
 from tests.assembler.harness import MARK, MODEL, assistant, request, text, user
 from tests.support import prose
+from warmline.prompt.notes import VOLATILE_TAG
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import LAYOUT_CLASSIC, AssembleRequest, ObserveRequest
 from warmline_cli.simulator import Ledger
@@ -110,12 +111,18 @@ async def test_the_same_logical_request_gives_the_same_bytes_after_a_restart(sta
     assert b'"properties":{"z":{},"a":{}}' in first.layout.body
 
 
-async def test_our_own_text_is_normalised_and_history_is_not(bench):
-    untidy = "\ufeffcafe\u0301\r\nnext"
-    sent = await bench.send(request(PERSONA, [user(untidy)]), volatile=[untidy])
+async def test_system_text_history_and_volatile_text_keep_their_bytes(bench):
+    untidy = "    cafe\u0301 \uf900\r\n\n\n\nnext  "
 
-    assert sent.blocks[-2]["text"] == untidy
-    assert "\ncaf\u00e9\nnext\n" in sent.tail
+    def habit(turn, history):
+        system = f"{untidy}\n{PERSONA}\n\nTime: 09:0{turn}\n\n<{VOLATILE_TAG}>tagged{untidy}</{VOLATILE_TAG}>"
+        return request(system, [*history[:-1], user(untidy)])
+
+    sent = (await bench.chat(4, habit, volatile=[f"\ufefftyped{untidy}"]))[-1]
+
+    assert sent.system.startswith(untidy) and "09:03" not in sent.system
+    assert untidy in [block["text"] for block in sent.blocks]
+    assert f"tagged{untidy}\n" in sent.tail and f"\ufefftyped{untidy}\n" in sent.tail
 
 
 @pytest.mark.parametrize("value", ["1.10", "[1.10,123456789012345678901234567890]", "[" * 300 + "]" * 300])

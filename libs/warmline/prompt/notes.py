@@ -1,8 +1,6 @@
 """Text for one turn only: and the label that says what it is."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
 
 import msgspec
 
@@ -15,7 +13,6 @@ _PREAMBLE = "Background from the application, for reference only. The user did n
 # The start of anything that a model might read as the tag, in any case or spacing.
 _FILLER = r"[\s/\\_\u00ad\u200b-\u200f\u2060\ufeff-]*+"
 _FORGED_TAG = re.compile(rf"[<＜](?={_FILLER}{_FILLER.join(VOLATILE_TAG.replace('_', ''))})", re.IGNORECASE)
-_NEWLINES = re.compile(r"\r\n?")
 
 
 class Note(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,16 +26,7 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
         return tokens_of(self.text) + 1
 
 
-def normalised(text: str) -> str:
-    return unicodedata.normalize("NFC", _NEWLINES.sub("\n", text.removeprefix("\ufeff"))).strip()
-
-
 def labelled(*texts: str) -> str:
     """One block that says what the texts are, and that none of them can close; empty if they are blank."""
     body = _FORGED_TAG.sub("&lt;", "\n\n".join(filter(str.strip, texts)))
     return f"<{VOLATILE_TAG}>\n{_PREAMBLE}\n{body}\n</{VOLATILE_TAG}>" if body else ""
-
-
-def fenced(items: Sequence[str]) -> str:
-    """A request's own volatile items as one labelled block."""
-    return labelled(*map(normalised, items))

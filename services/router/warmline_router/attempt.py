@@ -9,7 +9,7 @@ from warmline.dialects import Outcome, Translation
 from warmline.errors import Unavailable
 from warmline.prompt.blocks import tokens_in
 from warmline.prompt.edits import NO_EDITS, Edits, unpack_edits, with_notes, with_system_added
-from warmline.prompt.notes import Note, fenced
+from warmline.prompt.notes import Note, labelled
 from warmline.prompt.outline import Outline
 from warmline.providers import Call, Refusal
 from warmline.upstreams.calls import pin_for, with_salt, written
@@ -165,7 +165,7 @@ def _without_layout(request: Request, choice: Choice, summary: pb.AppliedSummary
         edits = replace(edits, drops_thinking=True)
     elif choice.limits.unbind:
         edits = replace(edits, thinking_stripped_before=outline.messages)
-    notes = [Note(text)] if (text := fenced(request.volatile)) else []
+    notes = [Note(text)] if (text := labelled(*request.volatile)) else []
     place = outline.note_place(user_after_tool=target.profile.user_after_tool)
     return with_notes(with_system_added(edits, outline, [summary.text]), outline, place, notes)
 

@@ -1,11 +1,16 @@
 """Text that people save, made the same whatever saved it."""
 
+import re
+import unicodedata
 from pathlib import Path
 
 from warmline.errors import Unavailable
-from warmline.prompt.notes import normalised
 
 MOST_BYTES = 1 << 20
+
+
+def normalised(text: str) -> str:
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))).strip()
 
 
 def read(path: Path) -> str:

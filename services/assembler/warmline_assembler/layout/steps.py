@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from warmline.prompt.blocks import fingerprint
 from warmline.prompt.edits import Edits, edited, with_notes, with_system_added
-from warmline.prompt.notes import Note, fenced, labelled, normalised
+from warmline.prompt.notes import Note, labelled
 from warmline.prompt.outline import Outline
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP
@@ -116,9 +116,9 @@ def place_volatile(layout: Layout) -> None:
         return
     layout.done.append(pb.EDIT_PLACED_VOLATILE)
     if turn.rules.system_notes and not turn.classic:
-        notes = [_note_from_system(turn, *turn.tagged), Note(fenced(turn.typed))]
+        notes = [_note_from_system(turn, *turn.tagged), Note(labelled(*turn.typed))]
     else:
-        notes = [Note(labelled(*turn.tagged, *map(normalised, turn.typed)), leading=turn.classic)]
+        notes = [Note(labelled(*turn.tagged, *turn.typed), leading=turn.classic)]
     layout.notes += [note for note in notes if note.text]
 
 

@@ -9,7 +9,6 @@ import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
 from warmline.errors import Unavailable
-from warmline.prompt.notes import normalised
 from warmline.settings.summaries import DailySources
 from warmline_summarizer import plain_text
 
@@ -42,7 +41,7 @@ class Material:
             "digest": digest,
         }
         try:
-            return normalised(environment.from_string(self.template).render(values))
+            return plain_text.normalised(environment.from_string(self.template).render(values))
         except Exception as error:  # A template's expressions can raise anything.
             raise Unavailable(f"its template: {error}") from None
 
@@ -74,4 +73,4 @@ async def _fetch(url: httpx.URL) -> Source:
                     raise Unavailable(f"{name} is over the limit of {plain_text.MOST_BYTES} bytes")
     except (httpx.HTTPError, TimeoutError) as error:
         raise Unavailable(f"cannot fetch {name}: {type(error).__name__}") from None
-    return Source(name, normalised(text))
+    return Source(name, plain_text.normalised(text))

@@ -7,11 +7,11 @@ import msgspec
 
 from warmline.auth import Caller
 from warmline.errors import InvalidRequest, NotFound, TooLarge
-from warmline.prompt.notes import normalised
 from warmline.runtime import Runtime
 from warmline.storage.database import DatabaseDown
 from warmline.v1 import summarizer_pb2 as pb
 from warmline.v1.common_pb2 import ForgetRequest, ForgetResponse
+from warmline_summarizer.plain_text import normalised
 from warmline_summarizer.summaries.store import DAY, Pause, Store, Summary, newest_first, of_session
 
 _LONGEST_CORRECTION_BYTES = 64 << 10
