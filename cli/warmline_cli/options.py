@@ -69,6 +69,7 @@ gateway_options = all_of(
     _switch("rearrange", "Sort tools and move volatile system text. [default: on]"),
     _switch("compaction", "Summarise long chats. [default: on]"),
     _switch("idle-compaction", "Summarise an idle chat just before its cache expires. [default: on]"),
+    _switch("hold-window", "Keep turns that a sliding window drops, so it moves in steps. [default: off]"),
     _switch("keep-warm", "Ping caches before they expire, where that should pay. [default: off]"),
     _switch("observe", "Forward requests untouched and estimate the saving. [default: off]"),
 )

@@ -31,7 +31,8 @@ VERDICTS: dict[int, Advice] = {
     ),
     pb.VERDICT_WINDOW_SLIDING: Advice(
         "window sliding",
-        "The client drops its oldest messages. Raise its context limit, and let Warmline summarise instead.",
+        "The client drops its oldest messages. Raise its context limit and let Warmline summarise instead, "
+        "or run with `--hold-window`.",
     ),
     pb.VERDICT_MARKERS_IGNORED: Advice(
         "markers ignored",

@@ -25,8 +25,8 @@ _SAMPLE_BYTES = 40 << 20
 
 
 def classic(settings: Settings) -> Settings:
-    """The fixed layout alone: no summaries and no pings."""
-    return policy(settings, layout="classic", compaction=False, keep_warm=False)
+    """The fixed layout alone: no summaries, held turns or pings."""
+    return policy(settings, layout="classic", compaction=False, hold_window=False, keep_warm=False)
 
 
 def plan(settings: Settings, found: Survey, models: Sequence[str]) -> dict[Key, Run]:

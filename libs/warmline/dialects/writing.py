@@ -26,6 +26,19 @@ def write(prompt: Prompt, edits: Edits) -> Prompt:
     return prompt.with_(fields=fields, tools=_tools(prompt, edits), system=system, messages=messages)
 
 
+def with_start_of(prompt: Prompt, earlier: Prompt, seam: tuple[int, int]) -> Prompt:
+    """`earlier`, less its markers, up to a message that both have. `seam` is its number in each."""
+    start = [_unmarked(prompt, message) for message in earlier.messages[: seam[0]]]
+    return prompt.with_(messages=start + prompt.messages[seam[1] :])
+
+
+def _unmarked(prompt: Prompt, holder: Json) -> Json:
+    if not isinstance(parts := holder.get(prompt.CONTENT), list):
+        return without_marker(holder)
+    parts = [_unmarked(prompt, part) if type(part) is dict else part for part in parts]
+    return prompt.with_parts(without_marker(holder), parts)
+
+
 def without_attribution(prompt: Prompt) -> Prompt:
     """To any vendor but Anthropic that line is prompt text, and changes ahead of all that can be cached."""
     text = prompt.text_of(prompt.system_blocks[0], prompt.system) if prompt.system else ""

@@ -8,11 +8,19 @@ from warmline.prompt.blocks import tokens_of
 
 GO_ON = "(continue)"  # The user turn that translation puts after a prefill which the model would refuse.
 VOLATILE_TAG = "gateway_volatile_context"
+RECALLED_TAG = "recalled_turns"
 
 _PREAMBLE = "Background from the application, for reference only. The user did not write it."
-# The start of anything that a model might read as the tag, in any case or spacing.
 _FILLER = r"[\s/\\_\u00ad\u200b-\u200f\u2060\ufeff-]*+"
-_FORGED_TAG = re.compile(rf"[<＜](?={_FILLER}{_FILLER.join(VOLATILE_TAG.replace('_', ''))})", re.IGNORECASE)
+
+
+def lookalikes_of(*tags: str) -> re.Pattern[str]:
+    """Finds the start of anything that a model might read as one of the tags, in any case or spacing."""
+    names = "|".join(_FILLER.join(tag.replace("_", "")) for tag in tags)
+    return re.compile(rf"[<＜](?={_FILLER}(?:{names}))", re.IGNORECASE)
+
+
+_FORGED_TAG = lookalikes_of(VOLATILE_TAG)
 
 
 class Note(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -78,6 +78,8 @@ class Settings(BaseSettings):
     """Summarises long chats."""
     idle_compaction: bool = True
     """Summarises an idle chat just before its cache expires."""
+    hold_window: bool = False
+    """Keeps turns that a sliding window drops, so the model reads up to half as much again."""
     keep_warm: bool = False
     """Pings caches while that should pay. It spends money while you are away."""
     observe: bool = False

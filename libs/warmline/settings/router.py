@@ -23,6 +23,8 @@ class RouterSettings(Section):
     """A tenant's allowance for pings and summaries, per UTC day, across replicas and restarts."""
     held_megabytes: NonNegativeInt = 48
     """Memory for requests that wait for a ping or an idle summary. The oldest give way."""
+    window_megabytes: NonNegativeInt = 64
+    """Memory for `hold_window`. The longest idle chats give way."""
     spool_megabytes: NonNegativeInt = 256
     """Disk for usage while stats is away."""
     record_megabytes: PositiveInt = 1024

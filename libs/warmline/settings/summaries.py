@@ -17,6 +17,8 @@ class SummarySettings(Section):
     """The length asked for. At most an eighth of the threshold."""
     recent_tokens: PositiveInt = 4000
     """The newest turns that stay. At most an eighth of the threshold."""
+    recall_tokens: NonNegativeInt = 1000
+    """The most that is quoted from summarised turns. 0 turns recall off."""
     document_tokens: PositiveInt = 5000
     """A user's text of this size is a pasted document. Attached files always are."""
     document_budget_tokens: NonNegativeInt = 40_000

@@ -250,6 +250,10 @@ class _EditEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Edit.ValueType],
     """Thinking whose prefix could not be rebuilt was dropped."""
     EDIT_RESPELT_SYSTEM: _Edit.ValueType  # 10
     """The system text was sent with the byte order mark, line ends and trailing spaces that it first had."""
+    EDIT_RECALLED_TURNS: _Edit.ValueType  # 11
+    """Summarised turns that match the newest message were quoted behind the markers."""
+    EDIT_HELD_WINDOW: _Edit.ValueType  # 12
+    """Turns that the client's sliding window had dropped were put back."""
 
 class Edit(_Edit, metaclass=_EditEnumTypeWrapper):
     """What the gateway did to a request."""
@@ -270,6 +274,10 @@ EDIT_DROPPED_THINKING: Edit.ValueType  # 9
 """Thinking whose prefix could not be rebuilt was dropped."""
 EDIT_RESPELT_SYSTEM: Edit.ValueType  # 10
 """The system text was sent with the byte order mark, line ends and trailing spaces that it first had."""
+EDIT_RECALLED_TURNS: Edit.ValueType  # 11
+"""Summarised turns that match the newest message were quoted behind the markers."""
+EDIT_HELD_WINDOW: Edit.ValueType  # 12
+"""Turns that the client's sliding window had dropped were put back."""
 Global___Edit: _TypeAlias = Edit  # noqa: Y015
 
 class _Purpose:
@@ -443,6 +451,7 @@ class Policy(_message.Message):
     IDLE_COMPACTION_FIELD_NUMBER: _builtins.int
     KEEP_WARM_FIELD_NUMBER: _builtins.int
     OBSERVE_FIELD_NUMBER: _builtins.int
+    HOLD_WINDOW_FIELD_NUMBER: _builtins.int
     layout: _builtins.str
     ttl: _builtins.str
     rearrange: _builtins.bool
@@ -450,6 +459,7 @@ class Policy(_message.Message):
     idle_compaction: _builtins.bool
     keep_warm: _builtins.bool
     observe: _builtins.bool
+    hold_window: _builtins.bool
     def __init__(
         self,
         *,
@@ -460,13 +470,16 @@ class Policy(_message.Message):
         idle_compaction: _builtins.bool | None = ...,
         keep_warm: _builtins.bool | None = ...,
         observe: _builtins.bool | None = ...,
+        hold_window: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_hold_window", b"_hold_window", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "hold_window", b"hold_window", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compaction", b"_compaction", "_hold_window", b"_hold_window", "_idle_compaction", b"_idle_compaction", "_keep_warm", b"_keep_warm", "_layout", b"_layout", "_observe", b"_observe", "_rearrange", b"_rearrange", "_ttl", b"_ttl", "compaction", b"compaction", "hold_window", b"hold_window", "idle_compaction", b"idle_compaction", "keep_warm", b"keep_warm", "layout", b"layout", "observe", b"observe", "rearrange", b"rearrange", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__compaction: _TypeAlias = _typing.Literal["compaction"]  # noqa: Y015
     _WhichOneofArgType__compaction: _TypeAlias = _typing.Literal["_compaction", b"_compaction"]  # noqa: Y015
+    _WhichOneofReturnType__hold_window: _TypeAlias = _typing.Literal["hold_window"]  # noqa: Y015
+    _WhichOneofArgType__hold_window: _TypeAlias = _typing.Literal["_hold_window", b"_hold_window"]  # noqa: Y015
     _WhichOneofReturnType__idle_compaction: _TypeAlias = _typing.Literal["idle_compaction"]  # noqa: Y015
     _WhichOneofArgType__idle_compaction: _TypeAlias = _typing.Literal["_idle_compaction", b"_idle_compaction"]  # noqa: Y015
     _WhichOneofReturnType__keep_warm: _TypeAlias = _typing.Literal["keep_warm"]  # noqa: Y015
@@ -481,6 +494,8 @@ class Policy(_message.Message):
     _WhichOneofArgType__ttl: _TypeAlias = _typing.Literal["_ttl", b"_ttl"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compaction) -> _WhichOneofReturnType__compaction | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hold_window) -> _WhichOneofReturnType__hold_window | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_compaction) -> _WhichOneofReturnType__idle_compaction | None: ...
     @_typing.overload

@@ -97,6 +97,8 @@ class UsageRecord(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     EDITS_FIELD_NUMBER: _builtins.int
     TOKENS_SAVED_BY_SUMMARY_FIELD_NUMBER: _builtins.int
+    RECALLED_TOKENS_FIELD_NUMBER: _builtins.int
+    HELD_TOKENS_FIELD_NUMBER: _builtins.int
     WOULD_BE_FIELD_NUMBER: _builtins.int
     LAYER_FIELD_NUMBER: _builtins.int
     MISSED_LAYERS_FIELD_NUMBER: _builtins.int
@@ -126,6 +128,9 @@ class UsageRecord(_message.Message):
     missed_tokens: _builtins.int
     tokens_saved_by_summary: _builtins.int
     """An estimate of the tokens that a summary kept out of the request."""
+    recalled_tokens: _builtins.int
+    """Estimates of the tokens that recall and a held window put into it. Savings are net of them."""
+    held_tokens: _builtins.int
     layer: Global___Layer.ValueType
     """The layer that answered."""
     via_relay: _builtins.bool
@@ -178,6 +183,8 @@ class UsageRecord(_message.Message):
         blocks: _abc.Iterable[_common_pb2.Block] | None = ...,
         edits: _abc.Iterable[_common_pb2.Edit.ValueType] | None = ...,
         tokens_saved_by_summary: _builtins.int = ...,
+        recalled_tokens: _builtins.int = ...,
+        held_tokens: _builtins.int = ...,
         would_be: _common_pb2.Usage | None = ...,
         layer: Global___Layer.ValueType = ...,
         missed_layers: _abc.Iterable[Global___Layer.ValueType] | None = ...,
@@ -189,7 +196,7 @@ class UsageRecord(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "client_marked_share", b"client_marked_share", "generation", b"generation", "rescued_tokens", b"rescued_tokens", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "request_id", b"request_id", "rescued_tokens", b"rescued_tokens", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "held_tokens", b"held_tokens", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "recalled_tokens", b"recalled_tokens", "request_id", b"request_id", "rescued_tokens", b"rescued_tokens", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_marked_share: _TypeAlias = _typing.Literal["client_marked_share"]  # noqa: Y015
     _WhichOneofArgType__client_marked_share: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share"]  # noqa: Y015

@@ -61,10 +61,11 @@ class Choice:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Context:
-    """BP2 and BP3."""
+    """BP2, BP3 and recalled turns."""
 
     answer: GetContextResponse = field(default_factory=GetContextResponse)
     is_from_memory: bool = False  # The summarizer did not answer.
+    recalled: str = ""
 
     @property
     def summary(self) -> pb.AppliedSummary:
@@ -135,6 +136,7 @@ def make_attempt(
         )
     sent = written(route, prompt, request.passed_headers, edits, pin)
     done += [pb.EDIT_PINNED] * sent.is_pinned_by_us
+    done += [pb.EDIT_HELD_WINDOW] * (bool(request.held.body) and not is_own)
     salted = with_salt(sent.prompt, tenant_pin) if route.cache_salt and tenant_pin else sent.prompt
     headers = {"content-type": "application/json"} | request.passed_headers | sent.headers
     return Attempt(

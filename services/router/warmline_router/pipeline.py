@@ -12,7 +12,9 @@ from warmline_router.admission import Admission
 from warmline_router.attempt import Attempt, Choice, Context, Result, make_attempt
 from warmline_router.background.idle import IdleRequests
 from warmline_router.context.layouts import Layouts
+from warmline_router.context.recall import Recall
 from warmline_router.context.summaries import Summaries
+from warmline_router.context.window import Windows
 from warmline_router.peers import Peers
 from warmline_router.reporting import accounting
 from warmline_router.reporting.outbox import Outbox
@@ -34,6 +36,7 @@ class Pipeline:
         self.layouts = Layouts(runtime, peers.assembler)
         self.routing = Routing(runtime, self.upstreams, self.layouts)
         self.summaries = Summaries(runtime, peers.summarizer, self.outbox)
+        self.recall, self.windows = Recall(runtime), Windows(runtime, self.summaries, self.layouts)
         self.server_metrics = ServerMetrics(runtime.client)
         runtime.follow_settings(lambda _: self.server_metrics.watch(self.upstreams))
         self._answers = StoredAnswers(runtime, peers.answers, self.outbox)
@@ -41,7 +44,8 @@ class Pipeline:
 
     async def answer(self, request: Request) -> Parts:
         choice = await self.routing.first_choice(request)
-        context = await self.summaries.gather(request, choice)  # BP2 and BP3.
+        request = await self.windows.hold(request, choice)
+        context = await self.gather(request, choice)
         stored = await self._answers.look_up(request, choice, context)
         if stored.hit:
             for part in stored.hit:
@@ -54,13 +58,15 @@ class Pipeline:
                 meter = await open_meter(self._runtime.budget, request, choice.pool)
             while True:
                 attempt, result = await self.attempt(request, context, choice), Result()
+                self.windows.note(attempt)
+                self.recall.note(attempt)
                 await self.routing.begin(attempt)
                 await self.sender.send(attempt, result)
                 if following := await self.routing.next_choice(attempt, result):
                     choice = following  # Another member, or fewer edits.
                 elif may_summarise and await self._makes_room(attempt, result):
                     choice, may_summarise = await self.routing.first_choice(request), False
-                    context = await self.summaries.gather(request, choice)
+                    context = await self.gather(request, choice)
                 else:
                     break
             await self._warm_other_members(attempt, result)
@@ -82,6 +88,11 @@ class Pipeline:
             finish()
             if result.reply:
                 await result.reply.close()
+
+    async def gather(self, request: Request, choice: Choice, *, dry_run: bool = False) -> Context:
+        context = await self.summaries.gather(request, choice, dry_run=dry_run)
+        recalled = await self.recall.record_for(request, choice.target, context.summary)
+        return replace(context, recalled=recalled) if recalled else context
 
     async def attempt(
         self, request: Request, context: Context, choice: Choice, *, dry_run: bool = False

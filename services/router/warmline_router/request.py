@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from propcache.api import cached_property
@@ -27,6 +27,18 @@ class Spoken(NamedTuple):
     prompt: Prompt  # What is laid out: it asks for usage, and has no line meant for another vendor.
 
 
+class HeldTurns(NamedTuple):
+    """What `--hold-window` has made of a request."""
+
+    body: bytes = b""  # The client's, with the turns put back. Empty if there are none.
+    messages: int = 0
+    tokens: int = 0
+    slid_while_cold: bool = False  # Some could have been held, but none was cached.
+
+
+NOTHING_HELD = HeldTurns()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Request:
     """The client's. It is parsed once, unless `release` has let go of that."""
@@ -41,6 +53,7 @@ class Request:
     path: str = ""
     query: str = ""
     volatile: Sequence[str] = ()
+    held: HeldTurns = NOTHING_HELD
     arrived: float = field(default_factory=time.monotonic, init=False)
     id: str = field(default_factory=lambda: os.urandom(12).hex(), init=False)
     _spoken: dict[object, Spoken] = field(default_factory=dict, init=False)
@@ -71,11 +84,19 @@ class Request:
     def prompt(self) -> Prompt:
         return self.dialect.read(self.body, self.path)
 
+    def holding(self, held: HeldTurns) -> "Request":
+        request = replace(self, held=held)
+        vars(request).update(prompt=self.prompt, arrived=self.arrived, id=self.id)
+        return request
+
     def spoken_to(self, target: Target) -> Spoken:
         system_messages = target.route.system_messages
         if (spoken := self._spoken.get(key := (target.model, target.provider, system_messages))) is None:
             between = translation(self.dialect, target.dialect, self.prompt)
             own = prompt = between.request(self.prompt, target.profile, system_messages=system_messages)
+            if self.held.body:
+                longer = self.dialect.read(self.held.body, self.path)
+                prompt = between.request(longer, target.profile, system_messages=system_messages)
             if not self.is_untouched:
                 prompt = prompt if target.is_claude else without_attribution(prompt)
                 prompt = prompt if target.provider.facts.reports_usage else prompt.asking_for_usage()

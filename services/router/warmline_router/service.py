@@ -68,7 +68,8 @@ class Router:
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
         request, pipeline = self._request(call, caller, stream=False), self.pipeline
         choice = await pipeline.routing.first_choice(request)
-        context = await pipeline.summaries.gather(request, choice, dry_run=True)
+        request = await pipeline.windows.hold(request, choice, dry_run=True)
+        context = await pipeline.gather(request, choice, dry_run=True)
         attempt = await pipeline.attempt(request, context, choice, dry_run=True)
         resolved = rpc.ResolveResponse(
             route=choice.route, session=attempt.session, pin=attempt.pin, edits=attempt.edits

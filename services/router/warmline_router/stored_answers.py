@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from hashlib import sha256
 
 from warmline import jsonio
 from warmline.errors import InvalidRequest
@@ -150,6 +151,8 @@ def _question(
     obeyed = sorted(each for each in request.passed_headers.items() if each[0].startswith(_PROVIDER_HEADERS))
     query = request.query.replace(request.dialect.stream_query, "")
     setting = [model, query, obeyed, context.answer.context.daily, list(request.volatile)]
+    if request.held.body:
+        setting.append(sha256(request.held.body).hexdigest())
     return pb.LookupRequest(
         body=request.prompt.portable,
         dialect=request.dialect.id,

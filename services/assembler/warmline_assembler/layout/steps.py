@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from warmline.prompt.blocks import fingerprint
 from warmline.prompt.edits import Edits, edited, with_notes, with_system_added
-from warmline.prompt.notes import Note, labelled
+from warmline.prompt.notes import RECALLED_TAG, Note, labelled
 from warmline.prompt.outline import Outline
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP
@@ -19,6 +19,7 @@ from warmline_assembler.moving.rearrange import move_changing
 from warmline_assembler.moving.volatility import Moment
 
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
+_MOST_BOUND_RECORDS = 3
 
 
 class Injected(msgspec.Struct, frozen=True):
@@ -197,6 +198,18 @@ def replay_notes(layout: Layout) -> None:
         layout.notes = [note for note in layout.notes if note.scoped or note not in still_visible]
 
 
+def add_recalled(layout: Layout) -> None:
+    """Never with the system's voice. A record that thinking is bound to stays, so few are sent there."""
+    turn = layout.turn
+    if not (turn.request.recalled and layout.summary.text) or turn.note_place is None:
+        return
+    note = Note(labelled(turn.request.recalled), leading=turn.classic)
+    bound = [each for notes in layout.edits.notes.values() for each in notes if RECALLED_TAG in each.text]
+    if note not in bound and len(bound) < _MOST_BOUND_RECORDS:
+        layout.notes.append(note)
+        layout.done.append(pb.EDIT_RECALLED_TURNS)
+
+
 def add_system_blocks(layout: Layout) -> None:
     client = layout.turn.client
     layout.persona = fingerprint(layout.prompt.system)
@@ -216,6 +229,7 @@ STEPS = (
     add_daily,
     drop_unbound_thinking,
     replay_notes,
+    add_recalled,
     add_system_blocks,
 )
 

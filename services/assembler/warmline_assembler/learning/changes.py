@@ -23,6 +23,11 @@ def with_history_change(changes: Changes, before: "array[int]", now: "array[int]
     return replace(changes, slides=_then(changes.slides, False), depths=_then(changes.depths, lost))
 
 
+def with_slide_excused(changes: Changes) -> Changes:
+    """Count a turn whose start the caller would have kept, had it been cached."""
+    return replace(changes, slides=_then(changes.slides, False))
+
+
 def past_summary(before: "array[int]", now: "array[int]", cut: int) -> tuple["array[int]", "array[int]", int]:
     """Both histories from `now[cut]` on, and what they share there. Trimming ahead of that costs nothing."""
     live = now[cut:]

@@ -3,6 +3,7 @@
 import msgspec
 
 from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.prompt.blocks import tokens_in
 from warmline.v1 import common_pb2 as pb
 from warmline.v1.assembler_pb2 import ObserveResponse
 from warmline_assembler.conversations.memory import Past
@@ -48,9 +49,12 @@ def _difference(
     changed = next(
         (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
     )
-    if not changed and _has_slid(past, earlier):
-        return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped"
-    if not changed and past.match.kept < earlier.lasting_history:
+    may_blame_history = not (changed or turn.request.slid_while_cold)
+    if may_blame_history and _has_slid(past, earlier):
+        return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped" + _worth_of_holding(
+            turn, past, earlier
+        )
+    if may_blame_history and past.match.kept < earlier.lasting_history:
         changed = f"history (BP4), from block {past.match.kept + 1}"
     if changed == _SUMMARY:
         return pb.VERDICT_SUMMARISED, ""
@@ -102,6 +106,24 @@ def _has_slid(past: Past, earlier: Conversation) -> bool:
     kept = past.match.kept
     return past.is_next_turn and not set(past.history.ids[kept : kept + 1]).isdisjoint(
         unpack(earlier.history)[kept + 2 :]
+    )
+
+
+def _worth_of_holding(turn: LayoutInput, past: Past, earlier: Conversation) -> str:
+    """A held prompt is a quarter longer on average, and its history is written again each time it is full."""
+    if turn.request.policy.hold_window or turn.now - earlier.seen_at > turn.rules.lifetime(pb.TTL_1H):
+        return ""
+    known, read = set(unpack(earlier.history)), turn.prices.read
+    blocks = zip(past.history.blocks, past.history.ids, strict=True)
+    new = tokens_in(block for block, name in blocks if name not in known)
+    history, whole = max(1, tokens_in(past.history.blocks)), max(1, turn.prompt.tokens)
+    write = min((offer.price for offer in turn.prices.offers.values()), default=1)
+    held = 1.25 * whole * read + write * new * (1 + 2 * history / whole)
+    saving = 1 - held / ((whole - history) * read + history)
+    return (
+        f"; `--hold-window` would save about {saving:.0%} of such a turn's input"
+        if saving > _NOTICEABLE
+        else ""
     )
 
 

@@ -27,6 +27,8 @@ class Layouts:
             options=request.options,
             context=context.answer.context,
             volatile=request.volatile,
+            recalled=context.recalled,
+            slid_while_cold=request.held.slid_while_cold,
             policy=self._policy,
             dry_run=dry_run,
             retry=bool(choice.refusal or choice.tried),

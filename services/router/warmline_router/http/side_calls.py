@@ -35,7 +35,8 @@ class SideCalls:
         """Counts what would really be sent, and changes nothing. Counting refuses pins."""
         pipeline = self._pipeline
         choice = await pipeline.routing.first_choice(request)
-        context = await pipeline.summaries.gather(request, choice, dry_run=True)
+        request = await pipeline.windows.hold(request, choice, dry_run=True)
+        context = await pipeline.gather(request, choice, dry_run=True)
         address = choice.target.upstream.url(request.path, request.query)
         for limits in (choice.limits, replace(choice.limits, unedited=True)):
             layout = await pipeline.layouts.lay_out(

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from warmline.models.prices import prompt_tokens, written_tokens
+from warmline.prompt.blocks import tokens_of
 from warmline.upstreams.resolving import Target
 from warmline.v1.assembler_pb2 import ObserveResponse
-from warmline.v1.common_pb2 import VERDICT_HIT, Usage
+from warmline.v1.common_pb2 import EDIT_HELD_WINDOW, EDIT_RECALLED_TURNS, VERDICT_HIT, Usage
 from warmline.v1.stats_pb2 import LAYER_KV, Layer, UsageRecord
 from warmline.v1.summarizer_pb2 import ModelCall
 from warmline.verdicts import VERDICTS
@@ -59,8 +60,14 @@ def report(
         record.blocks.extend(layout.blocks)
         if layout.HasField("rescued_tokens"):
             record.rescued_tokens = layout.rescued_tokens
-    if attempt.has_summary and result.status == 200:
-        record.tokens_saved_by_summary = attempt.context.answer.tokens_saved
+    held = attempt.request.held.tokens if EDIT_HELD_WINDOW in attempt.edits else 0
+    if attempt.has_summary and result.status == 200:  # Held turns are the oldest, so it stands in for them.
+        record.tokens_saved_by_summary = max(0, attempt.context.answer.tokens_saved - held)
+        record.held_tokens = max(0, held - attempt.context.answer.tokens_saved)
+    else:
+        record.held_tokens = held
+    if EDIT_RECALLED_TURNS in attempt.edits:
+        record.recalled_tokens = tokens_of(attempt.context.recalled)
     REQUESTS.labels(result.status).inc()
     if attempt.choice.refusal and result.status == 200:
         HEALED.labels(attempt.choice.limits).inc()

@@ -4,11 +4,18 @@ from dataclasses import replace
 
 from warmline.providers import Refusal
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP, UNBIND_UNSPECIFIED
-from warmline.v1.common_pb2 import EDIT_ADDED_DAILY, EDIT_REPLAYED_INJECTIONS, TTL_1H, TTL_5M, TTL_NONE
+from warmline.v1.common_pb2 import (
+    EDIT_ADDED_DAILY,
+    EDIT_HELD_WINDOW,
+    EDIT_REPLAYED_INJECTIONS,
+    TTL_1H,
+    TTL_5M,
+    TTL_NONE,
+)
 from warmline_router.attempt import Attempt, Limits
 
 _LOWER = {TTL_1H: TTL_5M, TTL_5M: TTL_NONE}
-_ADDS_TEXT = {EDIT_ADDED_DAILY, EDIT_REPLAYED_INJECTIONS}
+_ADDS_TEXT = {EDIT_ADDED_DAILY, EDIT_HELD_WINDOW, EDIT_REPLAYED_INJECTIONS}
 
 
 def lower_limits(attempt: Attempt, refusal: Refusal) -> Limits | None:

@@ -30,6 +30,8 @@ _EDITS: dict[int, str] = {
     common.EDIT_RESPELT_SYSTEM: "kept the system text's first spelling",
     common.EDIT_ADDED_DAILY: "added the daily text",
     common.EDIT_APPLIED_SUMMARY: "applied a summary",
+    common.EDIT_RECALLED_TURNS: "recalled summarised turns",
+    common.EDIT_HELD_WINDOW: "held dropped turns",
     common.EDIT_REPLAYED_INJECTIONS: "replayed injected text",
     common.EDIT_DROPPED_THINKING: "dropped thinking",
 }

@@ -15,7 +15,7 @@ from warmline_stats.usage.tally import Tally
 
 STORED_LAYERS = (LAYER_RESULT, LAYER_SEMANTIC)
 
-_MOVED_TEXT = frozenset({pb.EDIT_PLACED_VOLATILE, pb.EDIT_MOVED_SYSTEM_LINES})
+_STEADIES_PREFIX = frozenset({pb.EDIT_PLACED_VOLATILE, pb.EDIT_MOVED_SYSTEM_LINES, pb.EDIT_HELD_WINDOW})
 
 _Sums = dict[str, float]
 
@@ -84,12 +84,13 @@ def _savings(record: UsageRecord, usage: pb.Usage, quote: Quote, cost: float) ->
     listed = rates.cost(usage) + quote.extras
     # A charge under the list price shrinks the saving too. One above it may hold fees, so it adds nothing.
     scale = min(cost / listed, 1) if listed else 1
-    saved = (rates.uncached_cost(usage) - rates.cost(usage)) * scale
+    held = min(record.held_tokens, prompt) * rates.input / 1e6 * scale  # Going direct, these are not sent.
+    saved = (rates.uncached_cost(usage) - rates.cost(usage)) * scale - held
     sums: _Sums = {"saved_usd": saved, "uncached_usd": cost + saved}
-    if saved and not isclose(cost, listed, rel_tol=0.02):
+    if held or (saved and not isclose(cost, listed, rel_tol=0.02)):
         sums["estimated"] = 1
     if (anyway := _share_cached_anyway(record)) < 1:
-        sums["added_usd"] = _saving_beyond(anyway * prompt, usage, rates) * scale
+        sums["added_usd"] = _saving_beyond(anyway * prompt, usage, rates) * scale - held
         sums["estimated_added"] = anyway > 0
     if record.HasField("rescued_tokens"):
         gain = _gain_from_the_hour(anyway * prompt, record.rescued_tokens, usage, rates)
@@ -97,7 +98,8 @@ def _savings(record: UsageRecord, usage: pb.Usage, quote: Quote, cost: float) ->
     if record.missed_tokens:
         sums["lost_usd"] = _loss(record.missed_tokens, usage, rates) * scale
     if spared := record.tokens_saved_by_summary:
-        sums["summary_saved_usd"] = spared * (rates.read if usage.read_tokens else rates.input) / 1e6 * scale
+        gross = spared * (rates.read if usage.read_tokens else rates.input)
+        sums["summary_saved_usd"] = (gross - record.recalled_tokens * rates.input) / 1e6 * scale
     if expected := prompt_tokens(record.would_be):
         saved_per_token = (rates.uncached_cost(record.would_be) - rates.cost(record.would_be)) / expected
         sums.update(observed=1, would_add_usd=saved_per_token * prompt * scale - saved)
@@ -110,8 +112,10 @@ def _share_cached_anyway(record: UsageRecord) -> float:
     if marked and not record.cached_without_us:
         return 0
     share = record.client_marked_share if marked and record.HasField("client_marked_share") else 1
-    if not _MOVED_TEXT.isdisjoint(record.edits) and (total := sum(block.tokens for block in record.blocks)):
-        # Left in the system text, a changing line would have voided everything behind BP1.
+    if not _STEADIES_PREFIX.isdisjoint(record.edits) and (
+        total := sum(block.tokens for block in record.blocks)
+    ):
+        # A changing line in the system text, or a sliding window, would have voided everything behind BP1.
         stable = sum(block.tokens for block in record.blocks if block.kind == pb.BLOCK_KIND_BP1)
         return min(share, stable / total)
     return share

@@ -19,6 +19,8 @@ _LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough t
 _AMOUNTS = (
     "missed_tokens",
     "tokens_saved_by_summary",
+    "recalled_tokens",
+    "held_tokens",
     "first_token_seconds",
     "client_marked_share",
     "rescued_tokens",
