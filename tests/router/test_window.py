@@ -100,8 +100,8 @@ async def test_without_the_flag_nothing_is_held_and_the_verdict_says_what_it_wou
 
 
 async def test_a_cold_cache_is_a_free_step_and_holding_resumes_at_once(holding):
-    for _ in range(5):
-        assert not held_in(await holding.say(after=7200), holding)
+    for hours in (2, 2, 2, 2, 50):
+        assert not held_in(await holding.say(after=hours * 3600), holding)
     await holding.talk(4)
     assert share_read(await holding.talk(2)) > 0.85
 
@@ -170,7 +170,7 @@ async def test_erasing_lets_go_of_held_turns_which_were_never_on_disk(holding, c
     with caplog.at_level(logging.INFO, "warmline.requests"):
         await holding.say()
     session = re.search(r"session (\S+)]", caplog.messages[-1])[1]
-    kept = holding.gateway.services["router"].pipeline.windows._chats._entries
+    kept = holding.gateway.services["router"].pipeline.windows._bodies._entries
     files = [file for file in holding.gateway.runtime.settings.data_dir.iterdir() if file.is_file()]
     assert kept and not any(b"Q0x2;" in file.read_bytes() for file in files)
     await holding.gateway.router.Forget(ForgetRequest(session=session), metadata=METADATA)

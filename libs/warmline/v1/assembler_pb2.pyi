@@ -106,7 +106,7 @@ class AssembleRequest(_message.Message):
     UNBIND_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     RECALLED_FIELD_NUMBER: _builtins.int
-    SLID_WHILE_COLD_FIELD_NUMBER: _builtins.int
+    HOLDS_FROM_HERE_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """Provider JSON in the route's dialect."""
     outline: _builtins.bytes
@@ -121,10 +121,8 @@ class AssembleRequest(_message.Message):
     """Summarised turns that bear on the newest message, fenced as a record. They follow the user's words, and
     are left out where the summary is, or where nothing may follow.
     """
-    slid_while_cold: _builtins.bool
-    """The caller could have held the turns that this request lacks, but none was cached. So their loss says
-    nothing about the next turn.
-    """
+    holds_from_here: _builtins.bool
+    """This request may have lost its oldest turns, but the caller will hold its start still from here on."""
     @_builtins.property
     def conversation(self) -> _common_pb2.Conversation: ...
     @_builtins.property
@@ -164,11 +162,11 @@ class AssembleRequest(_message.Message):
         unbind: Global___Unbind.ValueType = ...,
         policy: _common_pb2.Policy | None = ...,
         recalled: _builtins.str = ...,
-        slid_while_cold: _builtins.bool = ...,
+        holds_from_here: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "options", b"options", "outline", b"outline", "policy", b"policy", "request", b"request", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "layout", b"layout", "options", b"options", "outline", b"outline", "policy", b"policy", "recalled", b"recalled", "request", b"request", "retry", b"retry", "route", b"route", "slid_while_cold", b"slid_while_cold", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "holds_from_here", b"holds_from_here", "layout", b"layout", "options", b"options", "outline", b"outline", "policy", b"policy", "recalled", b"recalled", "request", b"request", "retry", b"retry", "route", b"route", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["body", "conversation", "outline"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

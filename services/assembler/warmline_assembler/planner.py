@@ -88,7 +88,7 @@ def _learn_changes(turn: LayoutInput, past: Past, memory: Memory, layout: Layout
         cut = bisect_right(turn.prompt.history, max(layout.edits.left_out), key=lambda block: block.message)
         compared = changes.past_summary(*compared[:2], min(cut, len(past.history.ids) - 1))
     seen = changes.with_history_change(conversation.changes, *compared)
-    if turn.request.slid_while_cold:
+    if turn.request.holds_from_here:
         seen = changes.with_slide_excused(conversation.changes)
     if conversation.system.places != earlier.system.places:
         seen = replace(seen, head_changes=())  # Their cause has just been moved out of the way.

@@ -33,7 +33,7 @@ class HeldTurns(NamedTuple):
     body: bytes = b""  # The client's, with the turns put back. Empty if there are none.
     messages: int = 0
     tokens: int = 0
-    slid_while_cold: bool = False  # Some could have been held, but none was cached.
+    holds_from_here: bool = False  # None are, but those that it drops next will be.
 
 
 NOTHING_HELD = HeldTurns()

@@ -24,7 +24,7 @@ def with_history_change(changes: Changes, before: "array[int]", now: "array[int]
 
 
 def with_slide_excused(changes: Changes) -> Changes:
-    """Count a turn whose start the caller would have kept, had it been cached."""
+    """Count a turn from which the caller will hold the history's start still."""
     return replace(changes, slides=_then(changes.slides, False))
 
 

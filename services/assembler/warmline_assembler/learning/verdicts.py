@@ -49,7 +49,13 @@ def _difference(
     changed = next(
         (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
     )
-    may_blame_history = not (changed or turn.request.slid_while_cold)
+    entry = max(
+        (each for each in earlier.entries if each.used_at >= earlier.seen_at),
+        key=lambda each: each.blocks,
+        default=None,
+    )
+    has_expired = entry is not None and entry.expires_at <= turn.now
+    may_blame_history = not (changed or (has_expired and turn.request.holds_from_here))
     if may_blame_history and _has_slid(past, earlier):
         return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped" + _worth_of_holding(
             turn, past, earlier
@@ -63,12 +69,7 @@ def _difference(
         return pb.VERDICT_OPENROUTER_HASH_CHANGED if is_rerouted else pb.VERDICT_PREFIX_CHANGED, changed
 
     idle = turn.now - earlier.seen_at
-    entry = max(
-        (each for each in earlier.entries if each.used_at >= earlier.seen_at),
-        key=lambda each: each.blocks,
-        default=None,
-    )
-    if entry and entry.expires_at <= turn.now:
+    if has_expired:
         if turn.request.route.max_ttl == pb.TTL_5M and idle < turn.rules.lifetime(pb.TTL_1H):
             return pb.VERDICT_HOST_DOWNGRADED, f"idle for {_duration(idle)}, and this host keeps five minutes"
         return pb.VERDICT_EXPIRED, f"idle for {_duration(idle)}"

@@ -10,7 +10,6 @@ from warmline.storage.erasures import Scope
 
 V = TypeVar("V")
 
-_IDLE_SECONDS = 86_400
 _SWEEP_SECONDS = 600
 
 
@@ -23,10 +22,12 @@ class _Entry(Generic[V]):
 
 
 class ChatCache(Generic[V]):
-    def __init__(self, runtime: Runtime, name: str, megabytes: int, size_of: Callable[[V], int]) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, size: int, size_of: Callable[[V], int], *, days: int = 1
+    ) -> None:
         self._erasures, self._size_of = runtime.erasures, size_of
         self._entries = CountedCache[tuple[str, object], _Entry[V]](
-            name, megabytes << 20, _IDLE_SECONDS, size_of=lambda entry: entry.size, timer=runtime.clock.now
+            name, size, days * 86_400, size_of=lambda entry: entry.size, timer=runtime.clock.now
         )
         runtime.erasures.subscribe(self._drop_erased)
         runtime.sweep_every(_SWEEP_SECONDS, self._sweep)
@@ -45,7 +46,7 @@ class ChatCache(Generic[V]):
             )
 
     def name(self, scope: Scope, key: object, *parts: str) -> None:
-        """Once the assembler has said which session it is. It then stays for another day."""
+        """Once the assembler has said which session it is. Its days then start again."""
         if entry := self._entries.get((scope.tenant, key)):
             self._entries[scope.tenant, key] = replace(entry, parts=parts)
 

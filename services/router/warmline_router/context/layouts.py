@@ -28,7 +28,7 @@ class Layouts:
             context=context.answer.context,
             volatile=request.volatile,
             recalled=context.recalled,
-            slid_while_cold=request.held.slid_while_cold,
+            holds_from_here=request.held.holds_from_here,
             policy=self._policy,
             dry_run=dry_run,
             retry=bool(choice.refusal or choice.tried),

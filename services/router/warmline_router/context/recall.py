@@ -35,7 +35,7 @@ _PASSAGE_BYTES = 480
 _QUERY_BYTES = 800
 _MOST_MISSES = 8  # Passages that do not fit, before the record counts as full.
 _MOST_ROUND_MESSAGES = 8  # After so many tool calls and results, the question has had its answer.
-_INDEX_MEGABYTES = 64
+_INDEX_BYTES = 64 << 20
 _PASSAGE_RECORD_BYTES = 250
 _BUSY_SECONDS = 0.002
 
@@ -60,7 +60,7 @@ class Recall:
         self._archives = ChatCache[_Archive](
             runtime,
             "recall_indexes",
-            _INDEX_MEGABYTES,
+            _INDEX_BYTES,
             lambda archive: archive.words.size + _PASSAGE_RECORD_BYTES * len(archive.passages),
         )
 
