@@ -5,13 +5,12 @@ The words always come from the request in hand. All that is kept between turns i
 
 import asyncio
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
+from operator import attrgetter
 from time import perf_counter
 from typing import NamedTuple
-
-from propcache.api import cached_property
 
 from warmline.dialects import Prompt
 from warmline.prompt.blocks import BYTES_PER_TOKEN, Block
@@ -33,6 +32,7 @@ _PASSAGE_END = re.compile(r".*(?:\n|[.!?][\"'”*)]* |[。！？][”」]?)|.*\s
 
 _PASSAGE_BYTES = 480
 _QUERY_BYTES = 800
+_DRIFT = 4  # In blocks: a trimmed chat's last summarised reply comes and goes.
 _MOST_MISSES = 8  # Passages that do not fit, before the record counts as full.
 _MOST_ROUND_MESSAGES = 8  # After so many tool calls and results, the question has had its answer.
 _INDEX_BYTES = 64 << 20
@@ -41,7 +41,7 @@ _BUSY_SECONDS = 0.002
 
 
 class _Passage(NamedTuple):
-    place: int  # Of its block, in the history that was indexed.
+    back: int  # How far its block is from the end of the summarised ones, which trimming does not change.
     digest: bytes
     start: int
     end: int
@@ -80,7 +80,7 @@ class Recall:
             self._archives.put(request.caller, summary.id, archive)
         turns = _Summarised(prompt, summary.replaced_messages)
         record = turns.quoted(archive.passages, archive.words.ranked(query), self._bytes)
-        if turns.lacked_some and archive.messages == len(summary.replaced_messages):  # Respelt, not trimmed.
+        if turns.have_changed:  # As in their white space.
             self._archives.drop(request.caller, summary.id)
             return await self.record_for(request, target, summary)
         return record
@@ -95,7 +95,7 @@ class _Summarised:
 
     def __init__(self, prompt: Prompt, replaced: Sequence[int]) -> None:
         self._prompt, self._history, self._replaced = prompt, prompt.outline.history, replaced
-        self._shift, self.lacked_some = 0, False
+        self._span, self.have_changed = _span(self._history, replaced), False
 
     def quoted(self, passages: Sequence[_Passage], ranked: Sequence[int], room: int) -> str:
         chosen: dict[int, Block] = {}
@@ -123,19 +123,21 @@ class _Summarised:
         return f"<{opening}>{_FORGED_TAG.sub('&lt;', text)}</{block.role}>"
 
     def _block_of(self, passage: _Passage) -> Block | None:
-        place = passage.place + self._shift
-        if not (0 <= place < len(self._history) and self._history[place].digest == passage.digest):
-            if (place := self._places.get(passage.digest, -1)) < 0:
-                self.lacked_some = True
-                return None
-            self._shift = place - passage.place
-        block = self._history[place]
-        at = bisect_left(self._replaced, block.message)
-        return block if at < len(self._replaced) and self._replaced[at] == block.message else None
+        place = self._span.stop - passage.back
+        for block in self._history[max(0, place - _DRIFT) : max(0, place + _DRIFT + 1)]:
+            if block.digest == passage.digest:
+                at = bisect_left(self._replaced, block.message)
+                return block if block.message in self._replaced[at : at + 1] else None
+        self.have_changed |= place > self._span.start + _DRIFT  # Else it was trimmed away.
+        return None
 
-    @cached_property
-    def _places(self) -> dict[bytes, int]:
-        return {block.digest: place for place, block in enumerate(self._history)}
+
+def _span(history: Sequence[Block], replaced: Sequence[int]) -> range:
+    """From the first summarised block to the last."""
+    message = attrgetter("message")
+    return range(
+        bisect_left(history, replaced[0], key=message), bisect_right(history, replaced[-1], key=message)
+    )
 
 
 def _fenced(lines: Sequence[str]) -> str:
@@ -164,21 +166,22 @@ def _newest_words(prompt: Prompt) -> str:
 async def _archived(prompt: Prompt, replaced: Sequence[int]) -> _Archive:
     """Other requests are served meanwhile."""
     archive, since = _Archive(Index(), [], len(replaced)), perf_counter()
-    for _ in _filling(archive, prompt, set(replaced)):
+    for _ in _filling(archive, prompt, replaced):
         if perf_counter() - since > _BUSY_SECONDS:
             await asyncio.sleep(0)
             since = perf_counter()
     return archive
 
 
-def _filling(archive: _Archive, prompt: Prompt, replaced: set[int]) -> Iterator[None]:
-    for place, block in enumerate(prompt.outline.history):
-        if block.message in replaced and block.role in _SPEAKERS:
+def _filling(archive: _Archive, prompt: Prompt, replaced: Sequence[int]) -> Iterator[None]:
+    history, summarised = prompt.outline.history, set(replaced)
+    for place in (span := _span(history, replaced)):
+        if (block := history[place]).message in summarised and block.role in _SPEAKERS:
             text, (speaker, _) = prompt.text_of(block), prompt.transcribed(block.message)
             for start, end in _passages_in(text):
                 archive.words.add(text[start:end], speaker)
                 archive.passages.append(
-                    _Passage(place, block.digest, start, end, len(text[start:end].encode()))
+                    _Passage(span.stop - place, block.digest, start, end, len(text[start:end].encode()))
                 )
                 yield
     yield from archive.words.sorting()
