@@ -11,6 +11,12 @@ ROUTES = {
     "translated": ("/v1/chat/completions", "messages", {"model": CLAUDE}, {"mode": "anthropic-bp"}),
     "chat": ("/v1/chat/completions", "messages", {"model": "gpt-4o"}, {}),
     "responses": ("/v1/responses", "input", {"model": "gpt-4o", "instructions": PERSONA}, {}),
+    "gemini": (
+        "/v1beta/models/gemini-2.5-flash:generateContent",
+        "contents",
+        {"systemInstruction": {"parts": [{"text": PERSONA * 2}]}},
+        {"upstreams": [{"provider": "gemini"}]},
+    ),
 }
 
 
@@ -33,7 +39,13 @@ class Talk:
         runtime, received = self.gateway.runtime, self.gateway.provider.received
         await runtime.advance_to(runtime.clock.now() + after)
         system = [{"role": "system", "content": PERSONA}] * self.path.endswith("completions")
-        self.asked, earlier = self.fields | {self.field: system + self.shape(self.history)}, len(received)
+        messages = system + self.shape(self.history)
+        if self.field == "contents":
+            roles = {"user": "user", "assistant": "model"}
+            messages = [
+                {"role": roles[each["role"]], "parts": [{"text": each["content"]}]} for each in messages
+            ]
+        self.asked, earlier = self.fields | {self.field: messages}, len(received)
         self.response = await self.gateway.post(self.asked, self.path, self.headers)
         await runtime.settle()
         assert self.response.status_code == 200, self.response.text

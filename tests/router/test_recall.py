@@ -53,7 +53,7 @@ async def test_a_match_follows_the_users_words_with_its_neighbours_and_speakers(
     talk = await summarised(CAT, route=route)
     arrived = await talk.say(QUESTION)
     body = dict(arrived.body)
-    *earlier, last = body.pop("messages", None) or body.pop("input")
+    *earlier, last = body.pop(talk.field)
 
     assert f"</assistant>\n<user>{CAT}</user>\n<assistant>{talk.history[9]['content'][:60]}" in record_in(
         arrived

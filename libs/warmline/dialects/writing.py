@@ -33,10 +33,10 @@ def with_start_of(prompt: Prompt, earlier: Prompt, seam: tuple[int, int]) -> Pro
 
 
 def _unmarked(prompt: Prompt, holder: Json) -> Json:
-    if not isinstance(parts := holder.get(prompt.CONTENT), list):
-        return without_marker(holder)
-    parts = [_unmarked(prompt, part) if type(part) is dict else part for part in parts]
-    return prompt.with_parts(without_marker(holder), parts)
+    plain = without_marker(holder)
+    if isinstance(parts := holder.get(prompt.CONTENT), list):
+        plain[prompt.CONTENT] = [_unmarked(prompt, part) if type(part) is dict else part for part in parts]
+    return holder if plain == holder else plain
 
 
 def without_attribution(prompt: Prompt) -> Prompt:
