@@ -1,15 +1,24 @@
 """Failures that a caller is told about. Each knows its HTTP status and its gRPC code."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 
 class WarmlineError(Exception):
     """The message is safe to show: it names the cause and holds no key or transcript."""
 
     status = 500
     code = "INTERNAL"
+    retry_after: float = 0  # Seconds, if waiting is known to help.
+    facts: Mapping[str, str] = MappingProxyType({})  # For programs to read.
 
 
 class InvalidRequest(WarmlineError):
     status, code = 400, "INVALID_ARGUMENT"
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field  # The path of the field at fault, where one is known.
 
 
 class Unauthenticated(WarmlineError):

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from tests.dialects.samples import MESSAGE, MESSAGES_STREAM, damaged, encode, quick, read_with_openai, relay
 from warmline import jsonio
-from warmline.dialects import dialect_of, read_reply
+from warmline.dialects import read_reply
 from warmline.dialects.translate.request import chat_to_messages
 from warmline.errors import InvalidRequest
 from warmline.models.profiles import profile_for
@@ -365,41 +365,3 @@ def test_the_next_turn_keeps_the_previous_request_as_its_prefix(history, later):
     ids = [block["id"] for block in blocks_of(second, "tool_use")]
     assert len(set(ids)) == len(ids)
     assert sorted(block["tool_use_id"] for block in blocks_of(second, "tool_result")) == sorted(ids)
-
-
-CONVERSATION = pb.Conversation(
-    model=OLD,
-    persona="Be kind.",
-    tools=[pb.Tool(name="f", description="Does it.")],
-    history=[
-        pb.Turn(role=pb.ROLE_USER, text="hi"),
-        pb.Turn(role=pb.ROLE_ASSISTANT, tool_calls=[pb.ToolCall(id="a", name="f", input_json=b'{"x":1}')]),
-        pb.Turn(role=pb.ROLE_USER, tool_results=[pb.ToolResult(call_id="a", text="ok")]),
-    ],
-    volatile=["the clock"],
-    parameters_json=b'{"temperature": 0}',
-)
-
-
-def test_a_typed_conversation_says_the_same_in_both_dialects():
-    messages, chat = (
-        dialect_of(d).typed(CONVERSATION).document() for d in (pb.DIALECT_MESSAGES, pb.DIALECT_CHAT)
-    )
-    assert chat_to_messages(chat, profile_for(OLD), system_messages=False) == messages
-    assert (messages["max_tokens"], messages["temperature"]) == (1024, 0)
-    assert b"clock" not in jsonio.dumps(messages)
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        {"parameters_json": b"[1]"},
-        {"parameters_json": b'{"messages": []}'},
-        {"history": [pb.Turn(text="no role")]},
-        {"history": [pb.Turn(role=pb.ROLE_USER, tool_calls=[pb.ToolCall()])]},
-    ],
-)
-def test_a_faulty_typed_conversation_is_refused(fault):
-    conversation = pb.Conversation(**{"model": NEW, "history": CONVERSATION.history, **fault})
-    with pytest.raises(InvalidRequest, match=next(iter(fault))):
-        dialect_of(pb.DIALECT_MESSAGES).typed(conversation)

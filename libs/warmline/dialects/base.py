@@ -9,13 +9,13 @@ from warmline.dialects.outcome import Outcome
 from warmline.dialects.prompt import Prompt
 from warmline.dialects.shapes import as_objects, parse
 from warmline.dialects.sse import StreamReader, all_events, event_data
+from warmline.dialects.typed import Reader, Writer
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
-from warmline.models.profiles import ModelProfile, profile_for
+from warmline.models.profiles import ModelProfile
 from warmline.prompt.edits import MarkerStyle
 from warmline.v1 import common_pb2 as pb
 
-_TYPED_REPLY_TOKENS = 1024
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -103,6 +103,8 @@ class Dialect:
     stream_query: str = ""  # Without it, a stream is JSON and not events.
     prompts: type[Prompt]
     replies: Replies
+    writer: type[Writer]  # These two are for typed calls.
+    reader: type[Reader]
     usual_mode: str  # On a host of which nothing is known.
     key_headers: Sequence[str] = ("authorization",)  # On such a host.
     headers: Mapping[str, str] = field(default_factory=dict)  # Required, so a request that has them is of it.
@@ -134,17 +136,13 @@ class Dialect:
             vars(prompt)["body"] = body  # Unedited, it is sent byte for byte.
         return prompt
 
-    def typed(self, conversation: pb.Conversation) -> Prompt:
+    def typed(self, conversation: pb.Conversation, known_model: str = "") -> Prompt:
         """Without the conversation's `volatile`."""
-        _check(conversation)
-        sections, parameters = self.prompts.from_typed(conversation), json_in(conversation, "parameters_json")
-        if repeated := (sections.keys() | {"model"}) & parameters.keys():
-            raise InvalidRequest(f"`parameters_json` repeats `{min(repeated)}`, which the conversation sets")
-        prompt = self.prompts.read(sections | parameters).for_model(conversation.model)
+        writer = self.writer(conversation, known_model or conversation.model)
+        prompt = self.prompts.read(writer.fields(self.prompts.SECTIONS) | {"model": conversation.model})
         if prompt.reply_limit is not None and not conversation.max_tokens:
             return prompt
-        limit = conversation.max_tokens or _TYPED_REPLY_TOKENS
-        return prompt.limit_reply(limit, profile_for(conversation.model))
+        return prompt.limit_reply(writer.limit, writer.profile)
 
     def question(self, model: str, text: str) -> Prompt:
         return self.prompts(model, {}, [], [], []).asking_alone(text, model)
@@ -181,36 +179,3 @@ class Translation:
 
 def error_type(status: int) -> str:
     return _ERROR_TYPES.get(status, "invalid_request_error" if 400 <= status < 500 else "api_error")
-
-
-def json_in(message: pb.Conversation | pb.Tool | pb.ToolCall, name: str) -> Json:
-    try:
-        return jsonio.loads(getattr(message, name) or b"{}")
-    except InvalidRequest as error:
-        raise InvalidRequest(f"`{name}`: {error}") from None
-
-
-def described(tool: pb.Tool, schema_key: str) -> Json:
-    schema = json_in(tool, "input_schema_json") or {"type": "object", "properties": {}}
-    description = {"description": tool.description} if tool.description else {}
-    return {"name": tool.name, **description, schema_key: schema}
-
-
-def role_of(turn: pb.Turn) -> str:
-    return "user" if turn.role == pb.ROLE_USER else "assistant"
-
-
-def _check(conversation: pb.Conversation) -> None:
-    if not conversation.model or not conversation.history:
-        raise InvalidRequest("a conversation needs `model` and `history`")
-    if conversation.max_tokens < 0:
-        raise InvalidRequest("`max_tokens` must not be negative")
-    for position, turn in enumerate(conversation.history):
-        if turn.role not in (pb.ROLE_USER, pb.ROLE_ASSISTANT):
-            raise InvalidRequest(f"history[{position}] needs a `role`")
-        if turn.tool_calls if turn.role == pb.ROLE_USER else turn.tool_results:
-            raise InvalidRequest(
-                f"history[{position}]: the assistant makes tool calls and the user answers them"
-            )
-        if not (turn.text.strip() or turn.tool_calls or turn.tool_results):
-            raise InvalidRequest(f"history[{position}] is empty")

@@ -30,7 +30,6 @@ from warmline.prompt.blocks import (
 )
 from warmline.prompt.edits import Edits
 from warmline.prompt.outline import Outline, Traits
-from warmline.v1.common_pb2 import Conversation
 
 SYSTEM_ROLES = ("system", "developer")
 IMAGE_TOKENS = 1500
@@ -75,11 +74,6 @@ class Prompt(ABC):
     @abstractmethod
     def read(cls, fields: Json, path: str = "") -> Self:
         """Refuses only what no provider would take. `path` is the request's, which may name the model."""
-
-    @classmethod
-    @abstractmethod
-    def from_typed(cls, conversation: Conversation) -> Json:
-        """The tools, system and messages of a typed conversation."""
 
     @property
     @abstractmethod

@@ -20,6 +20,7 @@ class ModelProfile(msgspec.Struct, frozen=True):
     shortest_lifetime: int = 300
     longest_lifetime: int = 300
     binds_thinking: bool = False  # A thinking block is valid only after the prefix that produced it.
+    signs_calls: bool = False  # Refuses a tool call without its thought signature.
     system_messages: bool = False  # Follows `role: system` in mid-conversation.
     adaptive_thinking: bool = False
     least_thinking: str = ""  # Of a model that thinks unasked: the `thinking.type` that thinks least.

@@ -17,6 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from warmline import errors
 from warmline.auth import Caller, Gate
+from warmline.rpc.status import rich_status
 from warmline.runtime import TRACE_PARENT
 from warmline.settings import MAX_BODY_BYTES
 
@@ -103,12 +104,11 @@ def _handler(method: MethodDescriptor, implementation: Any, gate: Gate) -> "grpc
 
 
 async def _abort(context: _Context, error: Exception) -> NoReturn:
-    if isinstance(error, errors.RateLimited):
-        context.set_trailing_metadata((("retry-after", str(error.retry_after)),))
-    if isinstance(error, errors.WarmlineError):
-        await context.abort(grpc.StatusCode[error.code], str(error))
-    log.error("An RPC failed", exc_info=error)
-    await context.abort(grpc.StatusCode.INTERNAL, "an internal error was logged")
+    if not isinstance(error, errors.WarmlineError):
+        log.error("An RPC failed", exc_info=error)
+        error = errors.WarmlineError("an internal error was logged")
+    status = rich_status(error)
+    await context.abort(status.code, status.details, status.trailing_metadata)
 
 
 def _serialize(message: Message) -> bytes:

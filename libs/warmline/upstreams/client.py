@@ -64,13 +64,7 @@ class Reply:
 
     @property
     def retry_after(self) -> float:
-        """The seconds that the upstream asks to be left alone for; 0 if it does not say."""
-        wait = self.headers.get("retry-after", "")
-        with suppress(ValueError):
-            return max(0.0, float(self.headers.get("retry-after-ms", "") or 0) / 1000 or float(wait))
-        with suppress(ValueError):
-            return max(0.0, parsedate_to_datetime(wait).timestamp() - time.time())
-        return 0.0
+        return retry_after_in(self.headers)
 
     async def __aenter__(self) -> AsyncIterable[bytes]:
         """The body's chunks. Leaving the block closes the reply."""
@@ -278,3 +272,13 @@ def never_connected(error: BaseException | None) -> bool:
     if isinstance(error, _NEVER_CONNECTED):
         return True
     return error is not None and never_connected(error.__cause__)
+
+
+def retry_after_in(headers: Mapping[str, str]) -> float:
+    """The seconds that an upstream asks to be left alone for; 0 if it does not say."""
+    wait = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(headers.get("retry-after-ms", "") or 0) / 1000 or float(wait))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(wait).timestamp() - time.time())
+    return 0.0

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmline/v1/assembler.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xa2\x04\n\x0f\x41ssembleRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12\x11\n\x07outline\x18\x0c \x01(\x0cH\x00\x12!\n\x05route\x18\x03 \x01(\x0b\x32\x12.warmline.v1.Route\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).warmline.v1.AssembleRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12,\n\x07\x63ontext\x18\x06 \x01(\x0b\x32\x1b.warmline.v1.SessionContext\x12\x10\n\x08volatile\x18\x07 \x03(\t\x12#\n\x06layout\x18\x08 \x01(\x0e\x32\x13.warmline.v1.Layout\x12\x0f\n\x07\x64ry_run\x18\t \x01(\x08\x12\r\n\x05retry\x18\n \x01(\x08\x12#\n\x06unbind\x18\x0b \x01(\x0e\x32\x13.warmline.v1.Unbind\x12#\n\x06policy\x18\r \x01(\x0b\x32\x13.warmline.v1.Policy\x12\x10\n\x08recalled\x18\x0e \x01(\t\x12\x17\n\x0fholds_from_here\x18\x0f \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xd3\x04\n\x10\x41ssembleResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.warmline.v1.AssembleResponse.HeadersEntry\x12\"\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x04 \x03(\x0e\x32\x11.warmline.v1.Edit\x12\x0f\n\x07session\x18\x05 \x01(\t\x12\x0b\n\x03pin\x18\x06 \x01(\t\x12\x14\n\x0copening_hash\x18\x07 \x01(\t\x12#\n\tadded_ttl\x18\x08 \x01(\x0e\x32\x10.warmline.v1.Ttl\x12\x16\n\x0elasting_blocks\x18\t \x01(\x05\x12\x18\n\x10lasting_messages\x18\n \x01(\x05\x12\x16\n\x0ehistory_shifts\x18\x0b \x01(\x08\x12\x0e\n\x06writes\x18\x0c \x03(\x06\x12\r\n\x05reads\x18\r \x01(\x06\x12$\n\x08\x65xpected\x18\x0e \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x0f\n\x07receipt\x18\x0f \x01(\x0c\x12\x17\n\x0fneeds_signature\x18\x10 \x01(\x08\x12\x14\n\x0cpacked_edits\x18\x11 \x01(\x0c\x12\x0f\n\x07\x62\x61\x63kend\x18\x12 \x01(\t\x12\x15\n\rturns_watched\x18\x14 \x01(\x05\x12\x1b\n\x0erescued_tokens\x18\x1e \x01(\x03H\x00\x88\x01\x01\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_rescued_tokens\"\x87\x01\n\x0eObserveRequest\x12\x0f\n\x07receipt\x18\x01 \x01(\x0c\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x12\n\ncalls_tool\x18\x03 \x01(\x08\x12\x1a\n\x12thinking_signature\x18\x04 \x01(\t\x12\x11\n\tserved_by\x18\x05 \x01(\t\"\x9f\x01\n\x0fObserveResponse\x12%\n\x07verdict\x18\x01 \x01(\x0e\x32\x14.warmline.v1.Verdict\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x15\n\rmissed_tokens\x18\x03 \x01(\x03\x12\x13\n\x0btoken_ratio\x18\x04 \x01(\x01\x12)\n\x08prefixes\x18\x05 \x03(\x0b\x32\x17.warmline.v1.WarmPrefix\"\xc0\x01\n\nWarmPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06shared\x18\x02 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x0f\n\x07used_at\x18\x05 \x01(\x01\x12\x12\n\nexpires_at\x18\x06 \x01(\x01\x12\x12\n\nworth_ping\x18\x07 \x01(\x08\x12\x15\n\rreturn_chance\x18\x08 \x01(\x01\x12\x14\n\x0c\x63onversation\x18\t \x01(\t\x12\x10\n\x08identity\x18\n \x01(\x06\"\xa8\x01\n\x13ReviewPrefixRequest\x12\'\n\x06prefix\x18\x01 \x01(\x0b\x32\x17.warmline.v1.WarmPrefix\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\tpinged_at\x18\x04 \x01(\x01\x12#\n\x06policy\x18\x05 \x01(\x0b\x32\x13.warmline.v1.Policy\"?\n\x14ReviewPrefixResponse\x12\'\n\x06prefix\x18\x01 \x01(\x0b\x32\x17.warmline.v1.WarmPrefix*H\n\x06Layout\x12\x16\n\x12LAYOUT_UNSPECIFIED\x10\x00\x12\x12\n\x0eLAYOUT_DEFAULT\x10\x01\x12\x12\n\x0eLAYOUT_CLASSIC\x10\x02*I\n\x06Unbind\x12\x16\n\x12UNBIND_UNSPECIFIED\x10\x00\x12\x15\n\x11UNBIND_DROP_BLOCK\x10\x01\x12\x10\n\x0cUNBIND_STRIP\x10\x02\x32\xb9\x02\n\x10\x41ssemblerService\x12G\n\x08\x41ssemble\x12\x1c.warmline.v1.AssembleRequest\x1a\x1d.warmline.v1.AssembleResponse\x12\x44\n\x07Observe\x12\x1b.warmline.v1.ObserveRequest\x1a\x1c.warmline.v1.ObserveResponse\x12S\n\x0cReviewPrefix\x12 .warmline.v1.ReviewPrefixRequest\x1a!.warmline.v1.ReviewPrefixResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseB%\n\x0bwarmline.v1Z\x16warmline/v1;warmlinev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmline/v1/assembler.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xb8\x04\n\x0f\x41ssembleRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12\x11\n\x07outline\x18\x0c \x01(\x0cH\x00\x12!\n\x05route\x18\x03 \x01(\x0b\x32\x12.warmline.v1.Route\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).warmline.v1.AssembleRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12,\n\x07\x63ontext\x18\x06 \x01(\x0b\x32\x1b.warmline.v1.SessionContext\x12\x10\n\x08volatile\x18\x07 \x03(\t\x12#\n\x06layout\x18\x08 \x01(\x0e\x32\x13.warmline.v1.Layout\x12\x0f\n\x07\x64ry_run\x18\t \x01(\x08\x12\r\n\x05retry\x18\n \x01(\x08\x12#\n\x06unbind\x18\x0b \x01(\x0e\x32\x13.warmline.v1.Unbind\x12#\n\x06policy\x18\r \x01(\x0b\x32\x13.warmline.v1.Policy\x12\x10\n\x08recalled\x18\x0e \x01(\t\x12\x17\n\x0fholds_from_here\x18\x0f \x01(\x08\x12\x14\n\x0ckeeps_system\x18\x10 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xd3\x04\n\x10\x41ssembleResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.warmline.v1.AssembleResponse.HeadersEntry\x12\"\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x04 \x03(\x0e\x32\x11.warmline.v1.Edit\x12\x0f\n\x07session\x18\x05 \x01(\t\x12\x0b\n\x03pin\x18\x06 \x01(\t\x12\x14\n\x0copening_hash\x18\x07 \x01(\t\x12#\n\tadded_ttl\x18\x08 \x01(\x0e\x32\x10.warmline.v1.Ttl\x12\x16\n\x0elasting_blocks\x18\t \x01(\x05\x12\x18\n\x10lasting_messages\x18\n \x01(\x05\x12\x16\n\x0ehistory_shifts\x18\x0b \x01(\x08\x12\x0e\n\x06writes\x18\x0c \x03(\x06\x12\r\n\x05reads\x18\r \x01(\x06\x12$\n\x08\x65xpected\x18\x0e \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x0f\n\x07receipt\x18\x0f \x01(\x0c\x12\x17\n\x0fneeds_signature\x18\x10 \x01(\x08\x12\x14\n\x0cpacked_edits\x18\x11 \x01(\x0c\x12\x0f\n\x07\x62\x61\x63kend\x18\x12 \x01(\t\x12\x15\n\rturns_watched\x18\x14 \x01(\x05\x12\x1b\n\x0erescued_tokens\x18\x1e \x01(\x03H\x00\x88\x01\x01\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_rescued_tokens\"\x87\x01\n\x0eObserveRequest\x12\x0f\n\x07receipt\x18\x01 \x01(\x0c\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x12\n\ncalls_tool\x18\x03 \x01(\x08\x12\x1a\n\x12thinking_signature\x18\x04 \x01(\t\x12\x11\n\tserved_by\x18\x05 \x01(\t\"\x9f\x01\n\x0fObserveResponse\x12%\n\x07verdict\x18\x01 \x01(\x0e\x32\x14.warmline.v1.Verdict\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x15\n\rmissed_tokens\x18\x03 \x01(\x03\x12\x13\n\x0btoken_ratio\x18\x04 \x01(\x01\x12)\n\x08prefixes\x18\x05 \x03(\x0b\x32\x17.warmline.v1.WarmPrefix\"\xc0\x01\n\nWarmPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06shared\x18\x02 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x05\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x0f\n\x07used_at\x18\x05 \x01(\x01\x12\x12\n\nexpires_at\x18\x06 \x01(\x01\x12\x12\n\nworth_ping\x18\x07 \x01(\x08\x12\x15\n\rreturn_chance\x18\x08 \x01(\x01\x12\x14\n\x0c\x63onversation\x18\t \x01(\t\x12\x10\n\x08identity\x18\n \x01(\x06\"\xa8\x01\n\x13ReviewPrefixRequest\x12\'\n\x06prefix\x18\x01 \x01(\x0b\x32\x17.warmline.v1.WarmPrefix\x12!\n\x05route\x18\x02 \x01(\x0b\x32\x12.warmline.v1.Route\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\tpinged_at\x18\x04 \x01(\x01\x12#\n\x06policy\x18\x05 \x01(\x0b\x32\x13.warmline.v1.Policy\"?\n\x14ReviewPrefixResponse\x12\'\n\x06prefix\x18\x01 \x01(\x0b\x32\x17.warmline.v1.WarmPrefix*H\n\x06Layout\x12\x16\n\x12LAYOUT_UNSPECIFIED\x10\x00\x12\x12\n\x0eLAYOUT_DEFAULT\x10\x01\x12\x12\n\x0eLAYOUT_CLASSIC\x10\x02*I\n\x06Unbind\x12\x16\n\x12UNBIND_UNSPECIFIED\x10\x00\x12\x15\n\x11UNBIND_DROP_BLOCK\x10\x01\x12\x10\n\x0cUNBIND_STRIP\x10\x02\x32\xb9\x02\n\x10\x41ssemblerService\x12G\n\x08\x41ssemble\x12\x1c.warmline.v1.AssembleRequest\x1a\x1d.warmline.v1.AssembleResponse\x12\x44\n\x07Observe\x12\x1b.warmline.v1.ObserveRequest\x1a\x1c.warmline.v1.ObserveResponse\x12S\n\x0cReviewPrefix\x12 .warmline.v1.ReviewPrefixRequest\x1a!.warmline.v1.ReviewPrefixResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseB%\n\x0bwarmline.v1Z\x16warmline/v1;warmlinev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,28 +37,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSEMBLEREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._loaded_options = None
   _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_LAYOUT']._serialized_start=1948
-  _globals['_LAYOUT']._serialized_end=2020
-  _globals['_UNBIND']._serialized_start=2022
-  _globals['_UNBIND']._serialized_end=2095
+  _globals['_LAYOUT']._serialized_start=1970
+  _globals['_LAYOUT']._serialized_end=2042
+  _globals['_UNBIND']._serialized_start=2044
+  _globals['_UNBIND']._serialized_end=2117
   _globals['_ASSEMBLEREQUEST']._serialized_start=71
-  _globals['_ASSEMBLEREQUEST']._serialized_end=617
-  _globals['_ASSEMBLEREQUEST_HEADERSENTRY']._serialized_start=560
-  _globals['_ASSEMBLEREQUEST_HEADERSENTRY']._serialized_end=606
-  _globals['_ASSEMBLERESPONSE']._serialized_start=620
-  _globals['_ASSEMBLERESPONSE']._serialized_end=1215
-  _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._serialized_start=560
-  _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._serialized_end=606
-  _globals['_OBSERVEREQUEST']._serialized_start=1218
-  _globals['_OBSERVEREQUEST']._serialized_end=1353
-  _globals['_OBSERVERESPONSE']._serialized_start=1356
-  _globals['_OBSERVERESPONSE']._serialized_end=1515
-  _globals['_WARMPREFIX']._serialized_start=1518
-  _globals['_WARMPREFIX']._serialized_end=1710
-  _globals['_REVIEWPREFIXREQUEST']._serialized_start=1713
-  _globals['_REVIEWPREFIXREQUEST']._serialized_end=1881
-  _globals['_REVIEWPREFIXRESPONSE']._serialized_start=1883
-  _globals['_REVIEWPREFIXRESPONSE']._serialized_end=1946
-  _globals['_ASSEMBLERSERVICE']._serialized_start=2098
-  _globals['_ASSEMBLERSERVICE']._serialized_end=2411
+  _globals['_ASSEMBLEREQUEST']._serialized_end=639
+  _globals['_ASSEMBLEREQUEST_HEADERSENTRY']._serialized_start=582
+  _globals['_ASSEMBLEREQUEST_HEADERSENTRY']._serialized_end=628
+  _globals['_ASSEMBLERESPONSE']._serialized_start=642
+  _globals['_ASSEMBLERESPONSE']._serialized_end=1237
+  _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._serialized_start=582
+  _globals['_ASSEMBLERESPONSE_HEADERSENTRY']._serialized_end=628
+  _globals['_OBSERVEREQUEST']._serialized_start=1240
+  _globals['_OBSERVEREQUEST']._serialized_end=1375
+  _globals['_OBSERVERESPONSE']._serialized_start=1378
+  _globals['_OBSERVERESPONSE']._serialized_end=1537
+  _globals['_WARMPREFIX']._serialized_start=1540
+  _globals['_WARMPREFIX']._serialized_end=1732
+  _globals['_REVIEWPREFIXREQUEST']._serialized_start=1735
+  _globals['_REVIEWPREFIXREQUEST']._serialized_end=1903
+  _globals['_REVIEWPREFIXRESPONSE']._serialized_start=1905
+  _globals['_REVIEWPREFIXRESPONSE']._serialized_end=1968
+  _globals['_ASSEMBLERSERVICE']._serialized_start=2120
+  _globals['_ASSEMBLERSERVICE']._serialized_end=2433
 # @@protoc_insertion_point(module_scope)

@@ -107,6 +107,7 @@ class AssembleRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     RECALLED_FIELD_NUMBER: _builtins.int
     HOLDS_FROM_HERE_FIELD_NUMBER: _builtins.int
+    KEEPS_SYSTEM_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     """Provider JSON in the route's dialect."""
     outline: _builtins.bytes
@@ -123,6 +124,8 @@ class AssembleRequest(_message.Message):
     """
     holds_from_here: _builtins.bool
     """This request may have lost its oldest turns, but the caller will hold its start still from here on."""
+    keeps_system: _builtins.bool
+    """System text stays where it is even if it keeps changing, as a conversation's persona always does."""
     @_builtins.property
     def conversation(self) -> _common_pb2.Conversation: ...
     @_builtins.property
@@ -163,10 +166,11 @@ class AssembleRequest(_message.Message):
         policy: _common_pb2.Policy | None = ...,
         recalled: _builtins.str = ...,
         holds_from_here: _builtins.bool = ...,
+        keeps_system: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "options", b"options", "outline", b"outline", "policy", b"policy", "request", b"request", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "holds_from_here", b"holds_from_here", "layout", b"layout", "options", b"options", "outline", b"outline", "policy", b"policy", "recalled", b"recalled", "request", b"request", "retry", b"retry", "route", b"route", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "context", b"context", "conversation", b"conversation", "dry_run", b"dry_run", "headers", b"headers", "holds_from_here", b"holds_from_here", "keeps_system", b"keeps_system", "layout", b"layout", "options", b"options", "outline", b"outline", "policy", b"policy", "recalled", b"recalled", "request", b"request", "retry", b"retry", "route", b"route", "unbind", b"unbind", "volatile", b"volatile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["body", "conversation", "outline"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

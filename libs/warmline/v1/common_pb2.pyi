@@ -106,6 +106,30 @@ TTL_5M: Ttl.ValueType  # 2
 TTL_1H: Ttl.ValueType  # 3
 Global___Ttl: _TypeAlias = Ttl  # noqa: Y015
 
+class _Effort:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EffortEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Effort.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EFFORT_UNSPECIFIED: _Effort.ValueType  # 0
+    """As the model does unasked."""
+    EFFORT_NONE: _Effort.ValueType  # 1
+    EFFORT_LOW: _Effort.ValueType  # 2
+    EFFORT_MEDIUM: _Effort.ValueType  # 3
+    EFFORT_HIGH: _Effort.ValueType  # 4
+
+class Effort(_Effort, metaclass=_EffortEnumTypeWrapper):
+    """How hard the model thinks before it answers."""
+
+EFFORT_UNSPECIFIED: Effort.ValueType  # 0
+"""As the model does unasked."""
+EFFORT_NONE: Effort.ValueType  # 1
+EFFORT_LOW: Effort.ValueType  # 2
+EFFORT_MEDIUM: Effort.ValueType  # 3
+EFFORT_HIGH: Effort.ValueType  # 4
+Global___Effort: _TypeAlias = Effort  # noqa: Y015
+
 class _Role:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -524,13 +548,18 @@ class Conversation(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     VOLATILE_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
+    OUTPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    EFFORT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_tokens: _builtins.int
-    """1024 if unset."""
+    """Thinking included. If unset: 1024, or with an `effort` what the model can safely give."""
     persona: _builtins.str
-    """BP1: persona, language rules, tool notes and long-term memory."""
+    """BP1: persona, language rules, tool notes and long-term memory. It stays system text even if it changes."""
     parameters_json: _builtins.bytes
-    """A JSON object of further top-level fields, such as {"temperature": 0}."""
+    """A JSON object of further top-level fields, such as {"temperature": 0}, in the upstream's dialect."""
+    output_schema_json: _builtins.bytes
+    """A JSON Schema that the reply's text must fit."""
+    effort: Global___Effort.ValueType
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
     @_builtins.property
@@ -551,10 +580,12 @@ class Conversation(_message.Message):
         history: _abc.Iterable[Global___Turn] | None = ...,
         volatile: _abc.Iterable[_builtins.str] | None = ...,
         parameters_json: _builtins.bytes = ...,
+        output_schema_json: _builtins.bytes = ...,
+        effort: Global___Effort.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "max_tokens", b"max_tokens", "model", b"model", "parameters_json", b"parameters_json", "persona", b"persona", "tools", b"tools", "volatile", b"volatile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effort", b"effort", "history", b"history", "max_tokens", b"max_tokens", "model", b"model", "output_schema_json", b"output_schema_json", "parameters_json", b"parameters_json", "persona", b"persona", "tools", b"tools", "volatile", b"volatile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -590,7 +621,7 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class Turn(_message.Message):
-    """One message of a typed conversation."""
+    """One message of a typed conversation. The model reads `tool_results`, `parts`, `text`, then `tool_calls`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -598,6 +629,7 @@ class Turn(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_RESULTS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     text: _builtins.str
     @_builtins.property
@@ -608,6 +640,10 @@ class Turn(_message.Message):
     def tool_results(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolResult]:
         """User turns only."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """Content whose order matters. A reply's turn has only these."""
+
     def __init__(
         self,
         *,
@@ -615,14 +651,157 @@ class Turn(_message.Message):
         text: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_results: _abc.Iterable[Global___ToolResult] | None = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role", "text", b"text", "tool_calls", b"tool_calls", "tool_results", b"tool_results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "role", b"role", "text", b"text", "tool_calls", b"tool_calls", "tool_results", b"tool_results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """One piece of a turn. One without a kind is a provider's own, such as a web search that it ran."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    @_builtins.property
+    def image(self) -> Global___Attachment:
+        """These two in user turns only."""
+
+    @_builtins.property
+    def document(self) -> Global___Attachment: ...
+    @_builtins.property
+    def thinking(self) -> Global___Thinking:
+        """These two in assistant turns only."""
+
+    @_builtins.property
+    def tool_call(self) -> Global___ToolCall: ...
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """Set in replies. Send it back as it came."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: Global___Attachment | None = ...,
+        document: Global___Attachment | None = ...,
+        thinking: Global___Thinking | None = ...,
+        tool_call: Global___ToolCall | None = ...,
+        origin: Global___Origin | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "image", b"image", "kind", b"kind", "origin", b"origin", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "image", b"image", "kind", b"kind", "origin", b"origin", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "document", "thinking", "tool_call"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Attachment(_message.Message):
+    """A picture, a PDF or a text file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    url: _builtins.str
+    """The provider fetches it, where it can."""
+    media_type: _builtins.str
+    """Such as "image/png". Required with `data`."""
+    name: _builtins.str
+    """A document's name, which the model may see."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        media_type: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type", "name", b"name", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Attachment: _TypeAlias = Attachment  # noqa: Y015
+
+@_typing.final
+class Thinking(_message.Message):
+    """What the model thought. It is left out of a request to another maker's model, which could not check it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    REDACTED_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The thinking or its summary. Empty where the provider hides it."""
+    signature: _builtins.str
+    """The provider's signature, or the encrypted thinking itself."""
+    redacted: _builtins.bool
+    """Only the encrypted form was given."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        signature: _builtins.str = ...,
+        redacted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["redacted", b"redacted", "signature", b"signature", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Thinking: _TypeAlias = Thinking  # noqa: Y015
+
+@_typing.final
+class Origin(_message.Message):
+    """Where a part came from, and what its provider needs back with it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIALECT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    EXTRA_JSON_FIELD_NUMBER: _builtins.int
+    dialect: Global___Dialect.ValueType
+    model: _builtins.str
+    extra_json: _builtins.bytes
+    """A JSON object of the part's other fields, such as an item's id or Gemini's thought signature."""
+    def __init__(
+        self,
+        *,
+        dialect: Global___Dialect.ValueType = ...,
+        model: _builtins.str = ...,
+        extra_json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "extra_json", b"extra_json", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
@@ -660,17 +839,21 @@ class ToolResult(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    IS_ERROR_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     text: _builtins.str
+    is_error: _builtins.bool
+    """The tool failed, and `text` says why."""
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         text: _builtins.str = ...,
+        is_error: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "is_error", b"is_error", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmline.v1 import common_pb2 as warmline_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmline/v1/router.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xab\x02\n\x0f\x43ompleteRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).warmline.v1.CompleteRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xf5\x01\n\x10\x43ompleteResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.warmline.v1.CompleteResponse.HeadersEntry\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12%\n\x07\x64ialect\x18\x04 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x0c\n\x04text\x18\x05 \x01(\t\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.warmline.v1.Usage\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa7\x02\n\rStreamRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x38\n\x07headers\x18\x04 \x03(\x0b\x32\'.warmline.v1.StreamRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xe3\x01\n\x0eStreamResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12\x39\n\x07headers\x18\x02 \x03(\x0b\x32(.warmline.v1.StreamResponse.HeadersEntry\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.warmline.v1.Usage\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa9\x02\n\x0eResolveRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x39\n\x07headers\x18\x04 \x03(\x0b\x32(.warmline.v1.ResolveRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xae\x01\n\x0fResolveResponse\x12!\n\x05route\x18\x01 \x01(\x0b\x32\x12.warmline.v1.Route\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0b\n\x03pin\x18\x03 \x01(\t\x12\x14\n\x0copening_hash\x18\x04 \x01(\t\x12\"\n\x06\x62locks\x18\x05 \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x06 \x03(\x0e\x32\x11.warmline.v1.Edit2\xa6\x02\n\rRouterService\x12G\n\x08\x43omplete\x12\x1c.warmline.v1.CompleteRequest\x1a\x1d.warmline.v1.CompleteResponse\x12\x43\n\x06Stream\x12\x1a.warmline.v1.StreamRequest\x1a\x1b.warmline.v1.StreamResponse0\x01\x12\x44\n\x07Resolve\x12\x1b.warmline.v1.ResolveRequest\x1a\x1c.warmline.v1.ResolveResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseB%\n\x0bwarmline.v1Z\x16warmline/v1;warmlinev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmline/v1/router.proto\x12\x0bwarmline.v1\x1a\x18warmline/v1/common.proto\"\xfc\x01\n\x0f\x43onverseRequest\x12/\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x19.warmline.v1.Conversation\x12%\n\x07\x64ialect\x18\x02 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12:\n\x07headers\x18\x03 \x03(\x0b\x32).warmline.v1.ConverseRequest.HeadersEntry\x12%\n\x07options\x18\x04 \x01(\x0b\x32\x14.warmline.v1.Options\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x10\x43onverseResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.warmline.v1.Reply\"\x88\x02\n\x15\x43onverseStreamRequest\x12/\n\x0c\x63onversation\x18\x01 \x01(\x0b\x32\x19.warmline.v1.Conversation\x12%\n\x07\x64ialect\x18\x02 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12@\n\x07headers\x18\x03 \x03(\x0b\x32/.warmline.v1.ConverseStreamRequest.HeadersEntry\x12%\n\x07options\x18\x04 \x01(\x0b\x32\x14.warmline.v1.Options\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x16\x43onverseStreamResponse\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x12\n\x08thinking\x18\x02 \x01(\tH\x00\x12/\n\ttool_call\x18\x03 \x01(\x0b\x32\x1a.warmline.v1.ToolCallDeltaH\x00\x12#\n\x05reply\x18\x04 \x01(\x0b\x32\x12.warmline.v1.ReplyH\x00\x42\x07\n\x05\x65vent\"L\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\ninput_json\x18\x04 \x01(\t\"\xe4\x02\n\x05Reply\x12\x1f\n\x04turn\x18\x01 \x01(\x0b\x32\x11.warmline.v1.Turn\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x10\n\x08thinking\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.warmline.v1.ToolCall\x12,\n\x0bstop_reason\x18\x05 \x01(\x0e\x32\x17.warmline.v1.StopReason\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.warmline.v1.Usage\x12\x15\n\x08\x63ost_usd\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10\x63ost_is_estimate\x18\x08 \x01(\x08\x12\x30\n\x07headers\x18\t \x03(\x0b\x32\x1f.warmline.v1.Reply.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_cost_usd\"\xab\x02\n\x0f\x43ompleteRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).warmline.v1.CompleteRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xf5\x01\n\x10\x43ompleteResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.warmline.v1.CompleteResponse.HeadersEntry\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12%\n\x07\x64ialect\x18\x04 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x0c\n\x04text\x18\x05 \x01(\t\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.warmline.v1.Usage\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa7\x02\n\rStreamRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x38\n\x07headers\x18\x04 \x03(\x0b\x32\'.warmline.v1.StreamRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xe3\x01\n\x0eStreamResponse\x12\x0e\n\x06status\x18\x01 \x01(\x05\x12\x39\n\x07headers\x18\x02 \x03(\x0b\x32(.warmline.v1.StreamResponse.HeadersEntry\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12!\n\x05usage\x18\x05 \x01(\x0b\x32\x12.warmline.v1.Usage\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa9\x02\n\x0eResolveRequest\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x31\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x19.warmline.v1.ConversationH\x00\x12%\n\x07\x64ialect\x18\x03 \x01(\x0e\x32\x14.warmline.v1.Dialect\x12\x39\n\x07headers\x18\x04 \x03(\x0b\x32(.warmline.v1.ResolveRequest.HeadersEntry\x12%\n\x07options\x18\x05 \x01(\x0b\x32\x14.warmline.v1.Options\x12\x10\n\x08volatile\x18\x06 \x03(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xae\x01\n\x0fResolveResponse\x12!\n\x05route\x18\x01 \x01(\x0b\x32\x12.warmline.v1.Route\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0b\n\x03pin\x18\x03 \x01(\t\x12\x14\n\x0copening_hash\x18\x04 \x01(\t\x12\"\n\x06\x62locks\x18\x05 \x03(\x0b\x32\x12.warmline.v1.Block\x12 \n\x05\x65\x64its\x18\x06 \x03(\x0e\x32\x11.warmline.v1.Edit*\x8b\x01\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTOP_REASON_END\x10\x01\x12\x1a\n\x16STOP_REASON_TOOL_CALLS\x10\x02\x12\x16\n\x12STOP_REASON_LENGTH\x10\x03\x12\x17\n\x13STOP_REASON_REFUSAL\x10\x04\x32\xcc\x03\n\rRouterService\x12G\n\x08\x43onverse\x12\x1c.warmline.v1.ConverseRequest\x1a\x1d.warmline.v1.ConverseResponse\x12[\n\x0e\x43onverseStream\x12\".warmline.v1.ConverseStreamRequest\x1a#.warmline.v1.ConverseStreamResponse0\x01\x12G\n\x08\x43omplete\x12\x1c.warmline.v1.CompleteRequest\x1a\x1d.warmline.v1.CompleteResponse\x12\x43\n\x06Stream\x12\x1a.warmline.v1.StreamRequest\x1a\x1b.warmline.v1.StreamResponse0\x01\x12\x44\n\x07Resolve\x12\x1b.warmline.v1.ResolveRequest\x1a\x1c.warmline.v1.ResolveResponse\x12\x41\n\x06\x46orget\x12\x1a.warmline.v1.ForgetRequest\x1a\x1b.warmline.v1.ForgetResponseB%\n\x0bwarmline.v1Z\x16warmline/v1;warmlinev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmline.v1.router_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013warmline.v1Z\026warmline/v1;warmlinev1'
+  _globals['_CONVERSEREQUEST_HEADERSENTRY']._loaded_options = None
+  _globals['_CONVERSEREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
+  _globals['_CONVERSESTREAMREQUEST_HEADERSENTRY']._loaded_options = None
+  _globals['_CONVERSESTREAMREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
+  _globals['_REPLY_HEADERSENTRY']._loaded_options = None
+  _globals['_REPLY_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_COMPLETEREQUEST_HEADERSENTRY']._loaded_options = None
   _globals['_COMPLETEREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_COMPLETERESPONSE_HEADERSENTRY']._loaded_options = None
@@ -43,28 +49,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STREAMRESPONSE_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_RESOLVEREQUEST_HEADERSENTRY']._loaded_options = None
   _globals['_RESOLVEREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_COMPLETEREQUEST']._serialized_start=68
-  _globals['_COMPLETEREQUEST']._serialized_end=367
-  _globals['_COMPLETEREQUEST_HEADERSENTRY']._serialized_start=310
-  _globals['_COMPLETEREQUEST_HEADERSENTRY']._serialized_end=356
-  _globals['_COMPLETERESPONSE']._serialized_start=370
-  _globals['_COMPLETERESPONSE']._serialized_end=615
-  _globals['_COMPLETERESPONSE_HEADERSENTRY']._serialized_start=310
-  _globals['_COMPLETERESPONSE_HEADERSENTRY']._serialized_end=356
-  _globals['_STREAMREQUEST']._serialized_start=618
-  _globals['_STREAMREQUEST']._serialized_end=913
-  _globals['_STREAMREQUEST_HEADERSENTRY']._serialized_start=310
-  _globals['_STREAMREQUEST_HEADERSENTRY']._serialized_end=356
-  _globals['_STREAMRESPONSE']._serialized_start=916
-  _globals['_STREAMRESPONSE']._serialized_end=1143
-  _globals['_STREAMRESPONSE_HEADERSENTRY']._serialized_start=310
-  _globals['_STREAMRESPONSE_HEADERSENTRY']._serialized_end=356
-  _globals['_RESOLVEREQUEST']._serialized_start=1146
-  _globals['_RESOLVEREQUEST']._serialized_end=1443
-  _globals['_RESOLVEREQUEST_HEADERSENTRY']._serialized_start=310
-  _globals['_RESOLVEREQUEST_HEADERSENTRY']._serialized_end=356
-  _globals['_RESOLVERESPONSE']._serialized_start=1446
-  _globals['_RESOLVERESPONSE']._serialized_end=1620
-  _globals['_ROUTERSERVICE']._serialized_start=1623
-  _globals['_ROUTERSERVICE']._serialized_end=1917
+  _globals['_STOPREASON']._serialized_start=2795
+  _globals['_STOPREASON']._serialized_end=2934
+  _globals['_CONVERSEREQUEST']._serialized_start=68
+  _globals['_CONVERSEREQUEST']._serialized_end=320
+  _globals['_CONVERSEREQUEST_HEADERSENTRY']._serialized_start=274
+  _globals['_CONVERSEREQUEST_HEADERSENTRY']._serialized_end=320
+  _globals['_CONVERSERESPONSE']._serialized_start=322
+  _globals['_CONVERSERESPONSE']._serialized_end=375
+  _globals['_CONVERSESTREAMREQUEST']._serialized_start=378
+  _globals['_CONVERSESTREAMREQUEST']._serialized_end=642
+  _globals['_CONVERSESTREAMREQUEST_HEADERSENTRY']._serialized_start=274
+  _globals['_CONVERSESTREAMREQUEST_HEADERSENTRY']._serialized_end=320
+  _globals['_CONVERSESTREAMRESPONSE']._serialized_start=645
+  _globals['_CONVERSESTREAMRESPONSE']._serialized_end=800
+  _globals['_TOOLCALLDELTA']._serialized_start=802
+  _globals['_TOOLCALLDELTA']._serialized_end=878
+  _globals['_REPLY']._serialized_start=881
+  _globals['_REPLY']._serialized_end=1237
+  _globals['_REPLY_HEADERSENTRY']._serialized_start=274
+  _globals['_REPLY_HEADERSENTRY']._serialized_end=320
+  _globals['_COMPLETEREQUEST']._serialized_start=1240
+  _globals['_COMPLETEREQUEST']._serialized_end=1539
+  _globals['_COMPLETEREQUEST_HEADERSENTRY']._serialized_start=274
+  _globals['_COMPLETEREQUEST_HEADERSENTRY']._serialized_end=320
+  _globals['_COMPLETERESPONSE']._serialized_start=1542
+  _globals['_COMPLETERESPONSE']._serialized_end=1787
+  _globals['_COMPLETERESPONSE_HEADERSENTRY']._serialized_start=274
+  _globals['_COMPLETERESPONSE_HEADERSENTRY']._serialized_end=320
+  _globals['_STREAMREQUEST']._serialized_start=1790
+  _globals['_STREAMREQUEST']._serialized_end=2085
+  _globals['_STREAMREQUEST_HEADERSENTRY']._serialized_start=274
+  _globals['_STREAMREQUEST_HEADERSENTRY']._serialized_end=320
+  _globals['_STREAMRESPONSE']._serialized_start=2088
+  _globals['_STREAMRESPONSE']._serialized_end=2315
+  _globals['_STREAMRESPONSE_HEADERSENTRY']._serialized_start=274
+  _globals['_STREAMRESPONSE_HEADERSENTRY']._serialized_end=320
+  _globals['_RESOLVEREQUEST']._serialized_start=2318
+  _globals['_RESOLVEREQUEST']._serialized_end=2615
+  _globals['_RESOLVEREQUEST_HEADERSENTRY']._serialized_start=274
+  _globals['_RESOLVEREQUEST_HEADERSENTRY']._serialized_end=320
+  _globals['_RESOLVERESPONSE']._serialized_start=2618
+  _globals['_RESOLVERESPONSE']._serialized_end=2792
+  _globals['_ROUTERSERVICE']._serialized_start=2937
+  _globals['_ROUTERSERVICE']._serialized_end=3397
 # @@protoc_insertion_point(module_scope)

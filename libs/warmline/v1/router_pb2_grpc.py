@@ -29,9 +29,12 @@ if _version_not_supported:
 class RouterServiceStub:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -41,6 +44,16 @@ class RouterServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Converse = channel.unary_unary(
+                '/warmline.v1.RouterService/Converse',
+                request_serializer=warmline_dot_v1_dot_router__pb2.ConverseRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_router__pb2.ConverseResponse.FromString,
+                _registered_method=True)
+        self.ConverseStream = channel.unary_stream(
+                '/warmline.v1.RouterService/ConverseStream',
+                request_serializer=warmline_dot_v1_dot_router__pb2.ConverseStreamRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_router__pb2.ConverseStreamResponse.FromString,
+                _registered_method=True)
         self.Complete = channel.unary_unary(
                 '/warmline.v1.RouterService/Complete',
                 request_serializer=warmline_dot_v1_dot_router__pb2.CompleteRequest.SerializeToString,
@@ -66,11 +79,28 @@ class RouterServiceStub:
 class RouterServiceServicer:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
+
+    def Converse(self, request, context):
+        """Answers a typed conversation with a typed reply, on any provider.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ConverseStream(self, request, context):
+        """The same as typed deltas. The last message holds the whole reply; a stream that breaks off fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Complete(self, request, context):
         """Answers one request, whole.
@@ -104,6 +134,16 @@ class RouterServiceServicer:
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Converse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Converse,
+                    request_deserializer=warmline_dot_v1_dot_router__pb2.ConverseRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_router__pb2.ConverseResponse.SerializeToString,
+            ),
+            'ConverseStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ConverseStream,
+                    request_deserializer=warmline_dot_v1_dot_router__pb2.ConverseStreamRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_router__pb2.ConverseStreamResponse.SerializeToString,
+            ),
             'Complete': grpc.unary_unary_rpc_method_handler(
                     servicer.Complete,
                     request_deserializer=warmline_dot_v1_dot_router__pb2.CompleteRequest.FromString,
@@ -135,11 +175,68 @@ def add_RouterServiceServicer_to_server(servicer, server):
 class RouterService:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
+
+    @staticmethod
+    def Converse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.RouterService/Converse',
+            warmline_dot_v1_dot_router__pb2.ConverseRequest.SerializeToString,
+            warmline_dot_v1_dot_router__pb2.ConverseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConverseStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmline.v1.RouterService/ConverseStream',
+            warmline_dot_v1_dot_router__pb2.ConverseStreamRequest.SerializeToString,
+            warmline_dot_v1_dot_router__pb2.ConverseStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Complete(request,

@@ -30,9 +30,12 @@ GRPC_VERSION: str
 class RouterServiceStub:
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
@@ -40,6 +43,10 @@ class RouterServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RouterServiceAsyncStub: ...
+    Converse: _grpc.UnaryUnaryMultiCallable[_router_pb2.ConverseRequest, _router_pb2.ConverseResponse]
+    """Answers a typed conversation with a typed reply, on any provider."""
+    ConverseStream: _grpc.UnaryStreamMultiCallable[_router_pb2.ConverseStreamRequest, _router_pb2.ConverseStreamResponse]
+    """The same as typed deltas. The last message holds the whole reply; a stream that breaks off fails."""
     Complete: _grpc.UnaryUnaryMultiCallable[_router_pb2.CompleteRequest, _router_pb2.CompleteResponse]
     """Answers one request, whole."""
     Stream: _grpc.UnaryStreamMultiCallable[_router_pb2.StreamRequest, _router_pb2.StreamResponse]
@@ -55,13 +62,20 @@ class RouterServiceStub:
 class RouterServiceAsyncStub(RouterServiceStub):
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Converse: _aio.UnaryUnaryMultiCallable[_router_pb2.ConverseRequest, _router_pb2.ConverseResponse]  # type: ignore[assignment]
+    """Answers a typed conversation with a typed reply, on any provider."""
+    ConverseStream: _aio.UnaryStreamMultiCallable[_router_pb2.ConverseStreamRequest, _router_pb2.ConverseStreamResponse]  # type: ignore[assignment]
+    """The same as typed deltas. The last message holds the whole reply; a stream that breaks off fails."""
     Complete: _aio.UnaryUnaryMultiCallable[_router_pb2.CompleteRequest, _router_pb2.CompleteResponse]  # type: ignore[assignment]
     """Answers one request, whole."""
     Stream: _aio.UnaryStreamMultiCallable[_router_pb2.StreamRequest, _router_pb2.StreamResponse]  # type: ignore[assignment]
@@ -76,11 +90,30 @@ class RouterServiceAsyncStub(RouterServiceStub):
 class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
     """The front door: picks the upstream, has the request laid out, sends it and relays the reply.
 
-    The upstream's errors are replies, with their status, headers and body. A gRPC error means that there was
-    no reply: INVALID_ARGUMENT, UNAUTHENTICATED, OUT_OF_RANGE (too large), UNAVAILABLE, DEADLINE_EXCEEDED, or
-    RESOURCE_EXHAUSTED with `retry-after` in the trailing metadata.
+    To Complete and Stream, the upstream's errors are replies, with their status, headers and body, and a gRPC
+    error means that there was no reply. Converse and ConverseStream fail with the nearest gRPC code instead.
+
+    Every service's errors carry a google.rpc.Status. Its details are an ErrorInfo in the domain "warmline", a
+    BadRequest if Warmline refused a field, and a RetryInfo if waiting helps (also `retry-after` in the trailers).
+    An upstream's error has the reason UPSTREAM_ERROR, with its HTTP `status` and the `upstream` as metadata.
     A deadline or a cancellation closes the call to the provider.
     """
+
+    @_abc_1.abstractmethod
+    def Converse(
+        self,
+        request: _router_pb2.ConverseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.ConverseResponse, _abc.Awaitable[_router_pb2.ConverseResponse]]:
+        """Answers a typed conversation with a typed reply, on any provider."""
+
+    @_abc_1.abstractmethod
+    def ConverseStream(
+        self,
+        request: _router_pb2.ConverseStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_router_pb2.ConverseStreamResponse], _abc.AsyncIterator[_router_pb2.ConverseStreamResponse]]:
+        """The same as typed deltas. The last message holds the whole reply; a stream that breaks off fails."""
 
     @_abc_1.abstractmethod
     def Complete(

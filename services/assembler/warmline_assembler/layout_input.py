@@ -40,6 +40,11 @@ class LayoutInput:
         return SystemText(self.prompt.texts)
 
     @property
+    def keeps_system(self) -> bool:
+        """Whether system text that keeps changing stays. A typed caller has `volatile` for what may move."""
+        return self.classic or self.request.keeps_system or self.request.HasField("conversation")
+
+    @property
     def signatures(self) -> dict[int, str]:
         """Of the thinking that is bound to its prefix, by message."""
         return self.client.signatures if self.rules.profile.binds_thinking else {}

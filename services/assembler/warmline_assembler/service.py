@@ -197,7 +197,7 @@ class Assembler:
 def _prompt_of(request: pb.AssembleRequest) -> Prompt:
     dialect = dialect_of(request.route.dialect)
     if request.HasField("conversation"):
-        return dialect.typed(request.conversation)
+        return dialect.typed(request.conversation, request.route.known_model)
     if not request.HasField("body"):
         raise InvalidRequest("give a body or a conversation")
     return dialect.read(request.body)

@@ -54,6 +54,7 @@ class Request:
     query: str = ""
     volatile: Sequence[str] = ()
     held: HeldTurns = NOTHING_HELD
+    is_typed: bool = False  # It came as a typed conversation.
     arrived: float = field(default_factory=time.monotonic, init=False)
     id: str = field(default_factory=lambda: os.urandom(12).hex(), init=False)
     _spoken: dict[object, Spoken] = field(default_factory=dict, init=False)
@@ -116,6 +117,7 @@ class Response:
     body: bytes | None  # None: the body follows, in chunks.
     usage: Usage | None = None  # Of a stream: set once it has ended.
     is_overloaded: bool = False  # The upstream said so.
+    target: Target | None = None  # Who answered, if an upstream did.
 
 
 # A `Response`, then its chunks if it is a stream. Closing this cancels the call.

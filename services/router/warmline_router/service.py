@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 from warmline.auth import CREDENTIAL_HEADERS, Caller
-from warmline.dialects import dialect_of, reply_text
+from warmline.dialects import Dialect, Prompt, dialect_of, reply_text
 from warmline.errors import InvalidRequest, TooLarge, Unavailable
 from warmline.runtime import Runtime
 from warmline.settings import MAX_BODY_BYTES
@@ -16,10 +16,13 @@ from warmline_router.peers import Peers, Services
 from warmline_router.pipeline import Pipeline
 from warmline_router.request import Parts, Request, Response
 from warmline_router.routing.fallback import with_fallback
+from warmline_router.typed import typed_answer
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 _Call = rpc.CompleteRequest | rpc.StreamRequest | rpc.ResolveRequest
+_TypedCall = rpc.ConverseRequest | rpc.ConverseStreamRequest
+_TypedStream = AsyncGenerator[rpc.ConverseStreamResponse, None]
 
 
 class Router:
@@ -65,6 +68,13 @@ class Router:
                         )
         yield rpc.StreamResponse(usage=response.usage)
 
+    async def converse(self, call: rpc.ConverseRequest, caller: Caller) -> rpc.ConverseResponse:
+        *_, last = [message async for message in self._converse(call, caller, stream=False)]
+        return rpc.ConverseResponse(reply=last.reply)
+
+    def converse_stream(self, call: rpc.ConverseStreamRequest, caller: Caller) -> _TypedStream:
+        return self._converse(call, caller, stream=True)
+
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
         request, pipeline = self._request(call, caller, stream=False), self.pipeline
         choice = await pipeline.routing.first_choice(request)
@@ -93,44 +103,57 @@ class Router:
             raise Unavailable(f"not erased from {', '.join(sorted(failed))}; try again")
         return ForgetResponse(records=records)
 
-    def _request(self, call: _Call, caller: Caller, *, stream: bool) -> Request:
-        dialect, conversation = dialect_of(call.dialect), call.conversation
-        if call.HasField("conversation"):
-            if not call.dialect:
-                pool = self.pipeline.upstreams.pool(
-                    conversation.model[:512], None, caller, call.options.upstream
-                )
-                dialect = pool[0].dialect
-            prompt = dialect.typed(conversation).streamed(stream)
-        elif call.body:
-            prompt = dialect.read(call.body).streamed(stream)
+    async def _converse(self, call: _TypedCall, caller: Caller, *, stream: bool) -> _TypedStream:
+        request = self._request(call, caller, stream=stream)
+        async with (
+            self.pipeline.admission.admitted(caller.tenant, request.headers),
+            aclosing(typed_answer(request, self.answer(request), self.runtime.prices)) as messages,
+        ):
+            async for message in messages:
+                yield message
+
+    def _request(self, call: _Call | _TypedCall, caller: Caller, *, stream: bool) -> Request:
+        dialect, volatile = dialect_of(call.dialect), list(call.conversation.volatile)
+        if is_typed := isinstance(call, _TypedCall) or call.HasField("conversation"):
+            dialect, prompt = self._typed(call, caller)
+        elif isinstance(call, _Call) and call.body:
+            prompt = dialect.read(call.body)
         else:
             raise InvalidRequest("a body or a conversation is required")
+        prompt = prompt.streamed(stream)
         if len(prompt.body) > MAX_BODY_BYTES:
             raise TooLarge("the request is larger than 32 MB")
-        now, observe, volatile = (
-            self.runtime.clock.now(),
-            self.runtime.settings.observe,
-            [*conversation.volatile, *call.volatile],
-        )
         request = Request(
             caller,
             dialect,
             _checked(call.headers),
             prompt.body,
             call.options,
-            now,
-            observe,
+            self.runtime.clock.now(),
+            self.runtime.settings.observe,
             prompt.addressed(dialect.endpoint),
             dialect.stream_query if stream else "",
-            volatile,
+            volatile=[*volatile, *call.volatile] if isinstance(call, _Call) else volatile,
+            is_typed=is_typed,
         )
         vars(request)["prompt"] = prompt  # Spares a second parse.
         return request
+
+    def _typed(self, call: _Call | _TypedCall, caller: Caller) -> tuple[Dialect, Prompt]:
+        """In the dialect that the caller names, or else in the upstream's own."""
+        named, conversation = dialect_of(call.dialect) if call.dialect else None, call.conversation
+        target = self.pipeline.upstreams.pool(conversation.model[:512], named, caller, call.options.upstream)[
+            0
+        ]
+        dialect = named or target.dialect
+        try:
+            return dialect, dialect.typed(conversation, target.model)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error), f"conversation.{error.field}".rstrip(".")) from None
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
-            raise InvalidRequest(f"headers: {name[:80]!r} is not a valid HTTP header")
+            raise InvalidRequest(f"headers: {name[:80]!r} is not a valid HTTP header", "headers")
     return {name.lower(): value for name, value in headers.items() if name.lower() not in CREDENTIAL_HEADERS}

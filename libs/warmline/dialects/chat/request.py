@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import ClassVar, Self
 
-from warmline.dialects.base import described, json_in, role_of
 from warmline.dialects.chat.reply import THINKING_FIELDS
 from warmline.dialects.fields import forces_a_tool, model_in, objects_in
 from warmline.dialects.prompt import SYSTEM_ROLES, Prompt
@@ -12,7 +11,6 @@ from warmline.dialects.shapes import as_object, as_objects
 from warmline.jsonio import Json, dumps
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import Kind
-from warmline.v1.common_pb2 import Conversation
 
 
 class ChatPrompt(Prompt):
@@ -33,27 +31,6 @@ class ChatPrompt(Prompt):
         messages = objects_in(fields, "messages", required=True)
         system = list(takewhile(lambda message: message.get("role") in SYSTEM_ROLES, messages))
         return cls(model_in(fields), fields, objects_in(fields, "tools"), system, messages[len(system) :])
-
-    @classmethod
-    def from_typed(cls, conversation: Conversation) -> Json:
-        persona = conversation.persona
-        messages: list[Json] = [{"role": "system", "content": persona}] if persona.strip() else []
-        for turn in conversation.history:
-            messages += (
-                {"role": "tool", "tool_call_id": each.call_id, "content": each.text}
-                for each in turn.tool_results
-            )
-            if calls := [
-                tool_call(each.id, each.name, dumps(json_in(each, "input_json")).decode())
-                for each in turn.tool_calls
-            ]:
-                messages.append({"role": "assistant", "content": turn.text or None, "tool_calls": calls})
-            elif turn.text.strip():
-                messages.append({"role": role_of(turn), "content": turn.text})
-        tools = [
-            {"type": "function", "function": described(tool, "parameters")} for tool in conversation.tools
-        ]
-        return ({"tools": tools} if tools else {}) | {"messages": messages}
 
     def document(self) -> Json:
         fields = self.fields | {"tools": self.tools} if self.tools else self.fields

@@ -8,6 +8,7 @@ from warmline.dialects.base import Dialect
 from warmline.dialects.gemini import paths
 from warmline.dialects.gemini.reply import GeminiReplies
 from warmline.dialects.gemini.request import GeminiPrompt
+from warmline.dialects.gemini.typed import GeminiReader, GeminiWriter
 from warmline.v1.common_pb2 import DIALECT_GEMINI
 
 _KEY_HEADER = "x-goog-api-key"
@@ -47,6 +48,8 @@ GEMINI = _Gemini(
     stream_query=paths.AS_EVENTS,
     prompts=GeminiPrompt,
     replies=GeminiReplies(),
+    writer=GeminiWriter,
+    reader=GeminiReader,
     usual_mode="oai-passthrough",
     key_headers=(_KEY_HEADER, "authorization"),
     is_strict=True,

@@ -14,7 +14,6 @@ from warmline.errors import InvalidRequest
 from warmline.jsonio import Json, dumps, dumps_long
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import Block, Kind, text_block
-from warmline.v1.common_pb2 import ROLE_USER, Conversation
 
 _SYSTEM, _CONFIG, _FUNCTIONS = "systemInstruction", "generationConfig", "functionDeclarations"
 _COUNTED = "generateContentRequest"
@@ -54,17 +53,6 @@ class GeminiPrompt(Prompt):
         fields = counted or fields
         sections = _tools_in(fields), _system_in(fields), _turns_in(fields)
         return cls(model_in({"model": model}), fields, *sections, version, action, bool(counted))
-
-    @classmethod
-    def from_typed(cls, conversation: Conversation) -> Json:
-        if conversation.tools or any(turn.tool_calls or turn.tool_results for turn in conversation.history):
-            raise InvalidRequest("a conversation with tools cannot be written for Gemini; give a body")
-        contents = [
-            {"role": "user" if turn.role == ROLE_USER else "model", "parts": [{"text": turn.text}]}
-            for turn in conversation.history
-        ]
-        system = {_SYSTEM: {"parts": [{"text": conversation.persona}]}}
-        return (system if conversation.persona.strip() else {}) | {"contents": contents}
 
     def document(self) -> Json:
         fields, given = dict(self.fields), value_of(self.fields, _SYSTEM)

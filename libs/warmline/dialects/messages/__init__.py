@@ -3,6 +3,7 @@
 from warmline.dialects.base import Dialect
 from warmline.dialects.messages.reply import MessagesReplies
 from warmline.dialects.messages.request import MessagesPrompt
+from warmline.dialects.messages.typed import MessagesReader, MessagesWriter
 from warmline.v1.common_pb2 import DIALECT_MESSAGES
 
 MESSAGES = Dialect(
@@ -12,6 +13,8 @@ MESSAGES = Dialect(
     counting_endpoint="/messages/count_tokens",
     prompts=MessagesPrompt,
     replies=MessagesReplies(),
+    writer=MessagesWriter,
+    reader=MessagesReader,
     usual_mode="anthropic-bp",
     key_headers=("x-api-key", "authorization"),  # Relays read either.
     headers={"anthropic-version": "2023-06-01"},

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from warmline.dialects.base import described, json_in, role_of
 from warmline.dialects.fields import forces_a_tool, marker_of, model_in, objects_in, without_marker
 from warmline.dialects.prompt import Prompt
 from warmline.dialects.shapes import as_object, as_objects, as_text
@@ -14,7 +13,6 @@ from warmline.jsonio import Json, dumps_long
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import Block, Kind
 from warmline.prompt.edits import Edits
-from warmline.v1.common_pb2 import Conversation, Turn
 
 SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
@@ -42,19 +40,6 @@ class MessagesPrompt(Prompt):
         system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
         messages = objects_in(fields, "messages", required=True)
         return cls(model_in(fields), fields, objects_in(fields, "tools"), system, messages)
-
-    @classmethod
-    def from_typed(cls, conversation: Conversation) -> Json:
-        sections = {
-            "tools": [described(tool, "input_schema") for tool in conversation.tools],
-            "system": [{"type": "text", "text": conversation.persona}]
-            if conversation.persona.strip()
-            else [],
-            "messages": [
-                {"role": role_of(turn), "content": _typed_parts(turn)} for turn in conversation.history
-            ],
-        }
-        return {name: section for name, section in sections.items() if section}
 
     def document(self) -> Json:
         fields = self.fields | {"tools": self.tools} if self.tools else dict(self.fields)
@@ -136,17 +121,3 @@ class MessagesPrompt(Prompt):
         answered = {as_text(part.get("tool_use_id")) for part in parts}
         calls = (part for part in parts if part.get("type") in ("server_tool_use", "mcp_tool_use"))
         return any(as_text(call.get("id")) not in answered for call in calls)
-
-
-def _typed_parts(turn: Turn) -> list[Json]:
-    return [
-        *(
-            {"type": "tool_result", "tool_use_id": each.call_id, "content": each.text}
-            for each in turn.tool_results
-        ),
-        *([{"type": "text", "text": turn.text}] if turn.text.strip() else []),
-        *(
-            {"type": "tool_use", "id": call.id, "name": call.name, "input": json_in(call, "input_json")}
-            for call in turn.tool_calls
-        ),
-    ]

@@ -6,14 +6,12 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from warmline.dialects.base import described, json_in, role_of
 from warmline.dialects.fields import forces_a_tool, model_in, objects_in
 from warmline.dialects.prompt import SHORTEST_REASONING_REPLY, SYSTEM_ROLES, Prompt
 from warmline.dialects.shapes import as_object, as_text
-from warmline.jsonio import Json, dumps
+from warmline.jsonio import Json
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import Block, Kind
-from warmline.v1.common_pb2 import Conversation
 
 _INSTRUCTIONS = "instructions"  # The field, and the role under which it is read as a system message.
 _KEPT_BY_THE_PROVIDER = ("previous_response_id", "conversation", "prompt")
@@ -41,27 +39,6 @@ class ResponsesPrompt(Prompt):
         return cls(
             model_in(fields), fields, objects_in(fields, "tools"), system + leading, items[len(leading) :]
         )
-
-    @classmethod
-    def from_typed(cls, conversation: Conversation) -> Json:
-        persona = conversation.persona  # As a message, since `instructions` take no marker.
-        items: list[Json] = [{"role": "developer", "content": persona}] if persona.strip() else []
-        for turn in conversation.history:
-            items += (
-                {"type": "function_call_output", "call_id": each.call_id, "output": each.text}
-                for each in turn.tool_results
-            )
-            items += [{"role": role_of(turn), "content": turn.text}] if turn.text.strip() else []
-            for call in turn.tool_calls:
-                arguments = dumps(json_in(call, "input_json")).decode()
-                items.append(
-                    {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
-                )
-        tools = [
-            {"type": "function", **described(tool, "parameters"), "strict": False}
-            for tool in conversation.tools
-        ]
-        return ({"tools": tools} if tools else {}) | {"input": items}
 
     def document(self) -> Json:
         fields, system = self.fields | {"tools": self.tools} if self.tools else dict(self.fields), self.system

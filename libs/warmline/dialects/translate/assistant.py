@@ -6,10 +6,10 @@ not open its reply is given an `id` that says how much text and how many calls c
 
 import re
 
-from warmline import jsonio
 from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.shapes import as_text, optional, optional_objects, required
 from warmline.dialects.translate.content import content_blocks, mark_last, text_block
+from warmline.dialects.typed import arguments_in
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
 
@@ -103,19 +103,8 @@ def _tool_use(call: Json) -> Json:
         arguments = {"input": required(function, "input", str)}
     else:
         function = required(call, "function", dict)
-        arguments = _arguments(function)
+        arguments = arguments_in(function.get("arguments"))
     call_id, name = optional(call, "id", str) or "", required(function, "name", str)
     block = {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
     mark_last([block], call.get("cache_control"))
     return block
-
-
-def _arguments(function: Json) -> Json:
-    if isinstance(arguments := function.get("arguments"), dict):
-        return arguments
-    text = optional(function, "arguments", str) or ""
-    try:
-        return jsonio.loads(text.strip().encode() or b"{}")
-    except InvalidRequest:
-        # A call cut off by the token limit stays in the history, and must not fail every later turn.
-        return {"arguments": text}

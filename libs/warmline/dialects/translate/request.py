@@ -44,12 +44,12 @@ def chat_to_messages(document: Json, profile: ModelProfile, *, system_messages: 
     request["max_tokens"] = profile.max_output if limit is None or limit < 0 else limit
     request |= tool_fields(document)
     _add_history(request, document, system_messages and profile.system_messages)
-    _add_format(request, optional(document, "response_format", dict) or {})
+    add_format(request, optional(document, "response_format", dict) or {})
     if profile.refuses_forced_calls and _forces_a_call(request):
         _ask_instead_of_forcing(request)
     _settle_prefill(request, profile)
     if not optional(document, "thinking", dict):
-        _add_thinking(request, document, profile)
+        add_thinking(request, document, profile)
     _add_sampling(request, document, profile)
     _add_stop(request, document.get("stop"))
     _add_user(request, document)
@@ -77,7 +77,7 @@ def _add_history(request: Json, document: Json, system_messages: bool) -> None:
     request["messages"] = turns
 
 
-def _add_format(request: Json, response_format: Json) -> None:
+def add_format(request: Json, response_format: Json) -> None:
     kind = response_format.get("type")
     if kind in ("text", None):
         return
@@ -126,7 +126,7 @@ def _settle_prefill(request: Json, profile: ModelProfile) -> None:
         block["text"] = block["text"].rstrip()  # It may not end in white space.
 
 
-def _add_thinking(request: Json, document: Json, profile: ModelProfile) -> None:
+def add_thinking(request: Json, document: Json, profile: ModelProfile) -> None:
     reasoning = optional(document, "reasoning", dict) or {}
     effort = optional(document, "reasoning_effort", str) or optional(reasoning, "effort", str)
     budget = optional(reasoning, "max_tokens", int)

@@ -96,7 +96,7 @@ def move_units(layout: Layout) -> None:
         layout.memory.conversation,
         layout.memory.prompt_history,
     )
-    if not layout.may_rearrange or turn.classic or _notes_would_pile_up(turn, past):
+    if not layout.may_rearrange or turn.keeps_system or _notes_would_pile_up(turn, past):
         return
     moment = Moment(conversation.turns, past.is_next_turn, is_cold=not (layout.is_warm or turn.signatures))
     before = SystemMemory() if past.is_opening else conversation.system

@@ -29,6 +29,7 @@ class Layouts:
             volatile=request.volatile,
             recalled=context.recalled,
             holds_from_here=request.held.holds_from_here,
+            keeps_system=request.is_typed,
             policy=self._policy,
             dry_run=dry_run,
             retry=bool(choice.refusal or choice.tried),

@@ -65,4 +65,6 @@ def _response(attempt: Attempt, result: Result, reply: Reply, body: bytes | None
         headers["x-accel-buffering"] = "no"  # For a reverse proxy in front of us.
     elif attempt.translation.is_needed:
         headers["content-type"] = "application/json"
-    return Response(reply.status, headers, body, result.outcome.usage, reply.status in OVERLOADED)
+    return Response(
+        reply.status, headers, body, result.outcome.usage, reply.status in OVERLOADED, attempt.target
+    )
