@@ -132,7 +132,7 @@ async def test_a_self_hosted_pool_keeps_each_conversation_on_one_server(start_ga
 
 async def test_a_configured_key_is_only_for_gateway_keys_which_never_go_upstream(start_gateway, monkeypatch):
     monkeypatch.setenv("RELAY_KEY", "sk-configured")
-    upstreams = [{"api_key_env": "RELAY_KEY", "models": [CLAUDE]}, {}]
+    upstreams = [{"api_key_env": "RELAY_KEY", "models": [CLAUDE], "self_hosted": False}, {}]
     gateway = await start_gateway(upstreams=upstreams, require_keys=True, allow_provider_keys=True)
     key = await gateway.runtime.gate.create_key("ada")
     for refused in (None, "wl-unknown"):

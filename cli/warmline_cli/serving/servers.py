@@ -67,11 +67,11 @@ async def serving(runtime: Runtime, role: str = ALL_IN_ONE) -> AsyncIterator[Run
         port = front.grpc_port if settings.grpc_port is None else settings.grpc_port
         grpc_port = _bind(rpc, settings, port, is_internal=front is not ROUTER)
         await rpc.start()
-        web = _WebServer(app, settings)
+        web = _WebServer(app, settings, is_front=front is ROUTER)
         answering = asyncio.create_task(web.serve([listener]))
         try:
-            host = _in_url(listener.getsockname()[0])
-            yield Running(f"http://{host}:{listener.getsockname()[1]}", f"{host}:{grpc_port}", services)
+            host, scheme = _in_url(listener.getsockname()[0]), "https" if web.config.is_ssl else "http"
+            yield Running(f"{scheme}://{host}:{listener.getsockname()[1]}", f"{host}:{grpc_port}", services)
         finally:
             probes.ready = False
             await health_service.enter_graceful_shutdown()
@@ -151,11 +151,12 @@ def _bind(server: grpc.aio.Server, settings: Settings, port: int, *, is_internal
     if port and settings.workers == 1:
         free_port(settings.host, port, "grpc_port")  # gRPC would log a line of its own, and hide the reason.
     try:
-        if not (is_internal and cluster.uses_tls):
+        if not (cluster.uses_tls if is_internal else settings.router.tls_cert):
             return server.add_insecure_port(address)
-        from warmline.rpc.tls import server_credentials
+        from warmline.rpc.tls import front_credentials, server_credentials
 
-        return server.add_secure_port(address, server_credentials(cluster))
+        credentials = server_credentials(cluster) if is_internal else front_credentials(settings.router)
+        return server.add_secure_port(address, credentials)
     except RuntimeError:
         raise Misconfigured(
             f"grpc_port: cannot listen on {address}; choose another with --grpc-port"
@@ -176,7 +177,7 @@ def _in_url(host: str) -> str:
 
 
 class _WebServer(uvicorn.Server):
-    def __init__(self, app: App, settings: Settings) -> None:
+    def __init__(self, app: App, settings: Settings, *, is_front: bool) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -188,6 +189,8 @@ class _WebServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            ssl_certfile=settings.router.tls_cert if is_front else None,
+            ssl_keyfile=settings.router.tls_key if is_front else None,
             date_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -1,4 +1,4 @@
-"""Credentials for calls between services. With a bad file gRPC only fails calls, so each is checked here."""
+"""Credentials for gRPC. With a bad file gRPC only fails calls, so each is checked here."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 
 from warmline.errors import Misconfigured
+from warmline.settings.base import SectionWithTls
 from warmline.settings.cluster import ClusterSettings
 
 
@@ -26,27 +27,34 @@ def server_credentials(cluster: ClusterSettings) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([identity], authorities, require_client_auth=bool(authorities))
 
 
+def front_credentials(router: SectionWithTls) -> grpc.ServerCredentials:
+    """For the router's own port, where callers show a key and no certificate."""
+    identity = _identity(router, "router")
+    assert identity is not None
+    return grpc.ssl_server_credentials([identity])
+
+
 def channel_credentials(cluster: ClusterSettings) -> grpc.ChannelCredentials:
     """Without `tls_ca`, public authorities are trusted."""
     return grpc.ssl_channel_credentials(_authorities(cluster), *(_identity(cluster) or ()))
 
 
 def _authorities(cluster: ClusterSettings) -> bytes | None:
-    return _as_pem(_certificates("tls_ca", cluster.tls_ca)) if cluster.tls_ca else None
+    return _as_pem(_certificates("cluster.tls_ca", cluster.tls_ca)) if cluster.tls_ca else None
 
 
-def _identity(cluster: ClusterSettings) -> tuple[bytes, bytes] | None:
-    if not (cluster.tls_key and cluster.tls_cert):
+def _identity(section: SectionWithTls, table: str = "cluster") -> tuple[bytes, bytes] | None:
+    if not (section.tls_key and section.tls_cert):
         return None
-    chain = _certificates("tls_cert", cluster.tls_cert)
+    chain = _certificates(f"{table}.tls_cert", section.tls_cert)
     try:
-        key = load_pem_private_key(_read("tls_key", cluster.tls_key), password=None)
+        key = load_pem_private_key(_read(f"{table}.tls_key", section.tls_key), password=None)
     except (ValueError, TypeError):
-        raise Misconfigured("cluster.tls_key: a PEM private key without a password is required") from None
+        raise Misconfigured(f"{table}.tls_key: a PEM private key without a password is required") from None
     if key.public_key() != chain[0].public_key():
-        raise Misconfigured("cluster.tls_key: not the key of the first certificate in cluster.tls_cert")
+        raise Misconfigured(f"{table}.tls_key: not the key of the first certificate in {table}.tls_cert")
     if (expiry := chain[0].not_valid_after_utc) < datetime.now(UTC):
-        raise Misconfigured(f"cluster.tls_cert: it expired on {expiry:%Y-%m-%d}")
+        raise Misconfigured(f"{table}.tls_cert: it expired on {expiry:%Y-%m-%d}")
     return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), _as_pem(chain)
 
 
@@ -54,14 +62,14 @@ def _certificates(setting: str, path: Path) -> list[x509.Certificate]:
     try:
         return x509.load_pem_x509_certificates(_read(setting, path))
     except ValueError:
-        raise Misconfigured(f"cluster.{setting}: {path} holds no PEM certificate") from None
+        raise Misconfigured(f"{setting}: {path} holds no PEM certificate") from None
 
 
 def _read(setting: str, path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise Misconfigured(f"cluster.{setting}: cannot read {path}: {error.strerror}") from None
+        raise Misconfigured(f"{setting}: cannot read {path}: {error.strerror}") from None
 
 
 def _as_pem(certificates: list[x509.Certificate]) -> bytes:

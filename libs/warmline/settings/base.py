@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FilePath
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FilePath, model_validator
 
 
 def _as_typed(value: object) -> object:
@@ -24,3 +24,16 @@ ExistingFile = Annotated[FilePath, BeforeValidator(_as_typed)]
 class Section(BaseModel):
     # A misspelt name must stop start-up, and an error must not echo a key.
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class SectionWithTls(Section):
+    tls_cert: ExistingFile | None = None
+    """A PEM certificate: in `[router]` for clients, in `[cluster]` for calls between services."""
+    tls_key: ExistingFile | None = None
+    """Its private key."""
+
+    @model_validator(mode="after")
+    def _has_a_whole_certificate(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("tls_cert and tls_key go together")
+        return self

@@ -1,13 +1,11 @@
 """`[cluster]`: where the other services are, when each runs on its own, and how a process stops."""
 
-from typing import Self
+from pydantic import HttpUrl, NonNegativeFloat, PositiveFloat
 
-from pydantic import HttpUrl, NonNegativeFloat, PositiveFloat, model_validator
-
-from warmline.settings.base import ExistingFile, Section
+from warmline.settings.base import ExistingFile, SectionWithTls
 
 
-class ClusterSettings(Section):
+class ClusterSettings(SectionWithTls):
     assembler: str = "127.0.0.1:8792"
     """Its address. A name with several addresses is balanced across them."""
     summarizer: str = "127.0.0.1:8793"
@@ -21,10 +19,6 @@ class ClusterSettings(Section):
 
     tls_ca: ExistingFile | None = None
     """The router trusts it; a service demands certificates signed by it."""
-    tls_cert: ExistingFile | None = None
-    """This process's certificate."""
-    tls_key: ExistingFile | None = None
-    """Its private key."""
 
     traces_endpoint: HttpUrl | None = None
     """An OpenTelemetry collector's OTLP/gRPC address."""
@@ -37,9 +31,3 @@ class ClusterSettings(Section):
     @property
     def uses_tls(self) -> bool:
         return bool(self.tls_ca or self.tls_cert)
-
-    @model_validator(mode="after")
-    def _has_a_whole_certificate(self) -> Self:
-        if bool(self.tls_cert) != bool(self.tls_key):
-            raise ValueError("tls_cert and tls_key go together")
-        return self

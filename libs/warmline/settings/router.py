@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from warmline.settings.base import AnyCase, Section
+from warmline.settings.base import AnyCase, Section, SectionWithTls
 
 
 class TenantLimits(Section):
@@ -18,7 +18,7 @@ class TenantLimits(Section):
     """Low is shed first under overload."""
 
 
-class RouterSettings(Section):
+class RouterSettings(SectionWithTls):
     daily_budget_usd: NonNegativeFloat = 5.0
     """A tenant's allowance for pings and summaries, per UTC day, across replicas and restarts."""
     held_megabytes: NonNegativeInt = 48

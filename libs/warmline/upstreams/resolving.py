@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from warmline import providers
 from warmline.auth import Caller
 from warmline.dialects import DIALECTS, Dialect
-from warmline.errors import InvalidRequest, Misconfigured, NotFound
+from warmline.errors import InvalidRequest, Misconfigured, NotFound, Unauthenticated
 from warmline.models.profiles import ModelProfile, profile_for
 from warmline.providers import PROVIDERS, Provider, provider_named
 from warmline.providers.base import SIGN_IN, with_query
@@ -54,6 +54,11 @@ class Upstream:
     def may_be_self_hosted(self) -> bool:
         usual = self.facts.self_hosted if self.provider else is_private(self.hostname)
         return _either(self.settings.self_hosted, usual)
+
+    @property
+    def checks_keys(self) -> bool:
+        """Whether it can be left to refuse a caller whom only a provider key vouches for."""
+        return not (self.may_be_self_hosted or self._has_key_header())
 
     def url(self, path: str, query: str = "") -> str:
         """`path` is what follows the version, such as `/models`, unless it brings its own."""
@@ -103,11 +108,12 @@ class Upstream:
             self, route, provider, dialect, known_model or model, profile, is_claude, self_hosted, region
         )
 
+    def _has_key_header(self) -> bool:
+        return any(name.endswith(("api-key", "authorization")) for name in self.settings.headers)
+
     def _signs_in(self) -> bool:
         facts, asked = self.facts, self.settings.sign_in
-        has_key = self.key or any(
-            name.endswith(("api-key", "authorization")) for name in self.settings.headers
-        )
+        has_key = self.key or self._has_key_header()
         if asked and (has_key or not facts.library):
             raise Misconfigured("upstreams.sign_in: it is for bedrock, vertex and azure, in place of a key")
         is_wanted = _either(asked, facts.signs_in and not has_key)
@@ -202,6 +208,8 @@ class Upstreams:
             raise NotFound(f"no upstream is configured for the model {model!r}")
         if not (serving := fittest(serving, client)):
             raise NotFound("no upstream for this model speaks the request's format; add one with --upstream")
+        if not (serving := [each for each in serving if is_trusted or each.checks_keys]):
+            raise Unauthenticated("this upstream may not check a provider key, so a gateway key is required")
         suited = [each for each in serving if each.has_key or each.facts.key_prefix == prefix]
         targets = [each.target(model, client) for each in suited or serving]
         # A summary is bound to a history as it is spoken, so all members must be spoken to alike.

@@ -74,7 +74,9 @@ class Meter:
     def charge(self, attempt: Attempt | None, result: Result) -> None:
         if attempt and not (self._is_charged or result.status >= 300 or never_connected(result.failure)):
             self._is_charged, target = True, attempt.target
-            self._budget.charge(self._allowance, self._usage(attempt, result), target.model, target.name)
+            usage = self._usage(attempt, result)
+            usage.region = usage.region or target.region
+            self._budget.charge(self._allowance, usage, target.model, target.name)
 
     def _usage(self, attempt: Attempt, result: Result) -> Usage:
         """Counts come last, so a call that was cancelled or broken off has few or none."""

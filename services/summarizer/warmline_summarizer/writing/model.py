@@ -54,6 +54,8 @@ class Endpoint:
         given.pop(SIGN_IN, None)
         dialect = dialect_of(route.dialect)
         for upstream in upstreams.reachable(caller.provider_key):
+            if not (caller.may_use_configured_keys or upstream.checks_keys):
+                continue
             if upstream.url(dialect.endpoint) in (route.url, route.url.partition("?")[0]):
                 is_own = bool(caller.provider_key) or not caller.may_use_configured_keys
                 target = replace(upstream.target("", dialect), key="callers" if is_own else "configured")
