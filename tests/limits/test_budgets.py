@@ -188,6 +188,7 @@ async def test_a_budget_cannot_be_spent_on_what_is_not_priced(start):
     for path, body in (
         (CHAT, chat_body(model="unheard-of")),
         (CHAT, chat_body(models=["unheard-of"])),
+        ("/v1/responses", {"model": "gpt-4o", "input": "Hi", "background": True}),
         ("/v1/embeddings", {"model": CLAUDE, "input": "Hi"}),
         ("/v1/completions", {"model": CLAUDE, "prompt": "Hi"}),
     ):

@@ -26,6 +26,11 @@ def other_models(fields: Json) -> list[str]:
     return names + [each for each in fallbacks if isinstance(each, str)]
 
 
+def runs_unwatched(fields: Json) -> bool:
+    """Whether the provider goes on after the call has ended, so that its usage is never seen."""
+    return bool(fields.get("background"))
+
+
 def bytes_said(lines: bytes) -> int:
     """Of the model's own words in whole lines of a reply, without the events around them."""
     return sum(map(len, _SAID.findall(lines)))

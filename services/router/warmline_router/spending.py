@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from warmline.auth import Allowance
-from warmline.dialects.metering import bytes_said, other_models
+from warmline.dialects.metering import bytes_said, other_models, runs_unwatched
 from warmline.errors import BudgetSpent, Forbidden
 from warmline.jsonio import Json
 from warmline.models.prices import prompt_tokens
@@ -42,6 +42,8 @@ async def open_meter(budget: Budget, request: Request, pool: Sequence[Target]) -
     """Raises if the request may not be sent. `None` if no budget applies to it."""
     if not (allowance := request.caller.allowance) or not allowance.caps:
         return None
+    if runs_unwatched(request.prompt.fields):
+        raise Forbidden("Warmline: a budget applies, and calls that run in the background are not priced")
     names = [request.prompt.model, *filter(None, other_models(request.prompt.fields))]
     models = {(each.upstream.settings.aliases.get(name, name), each.name) for name in names for each in pool}
     try:
