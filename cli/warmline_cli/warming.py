@@ -141,7 +141,8 @@ def _with_shortest_reply(prompt: Prompt) -> Prompt:
 
 
 async def _send(client: UpstreamClient, job: Job, url: str, key: str) -> Reply:
-    headers = job.headers | ({"authorization": f"Bearer {key}"} if key else {})
+    name = "x-warmline-key" if job.dialect.is_rare else "authorization"  # Google takes no key as a bearer.
+    headers = job.headers | ({name: f"Bearer {key}"} if key else {})
     for attempts_left in reversed(range(_ATTEMPTS)):
         reply = await client.send(url + job.path, headers, job.prompt.body)
         if reply.status != 429 or not attempts_left:

@@ -10,8 +10,14 @@ from google.genai import errors, types
 from tests.gateway import KEY, METADATA
 from tests.support import eventually
 from warmline import trace
+from warmline.auth import Caller
+from warmline.dialects.gemini import GEMINI
+from warmline.errors import NotFound
+from warmline.settings import Settings
+from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import DIALECT_GEMINI
 from warmline.v1.router_pb2 import CompleteRequest, StreamRequest
+from warmline_cli import warming
 from warmline_cli.simulator import Drop, Fail, Reply, ToolCall
 
 MODEL, PERSONA = "gemini-2.5-pro", "You are a patient guide. " * 500
@@ -206,3 +212,30 @@ async def test_grpc_takes_a_body_that_names_its_model(start_gateway):
     assert parts[-1].usage.output_tokens == whole.usage.output_tokens > 0
     sent = [(each.path, each.body) for each in gateway.provider.received]
     assert sent == [(path(), HELLO), (path("streamGenerateContent"), HELLO)]
+
+
+@pytest.mark.parametrize(
+    "url", ["", "/v1beta", "/v1beta/openai/", "/v1beta/models/gemini-2.5-flash:streamGenerateContent"]
+)
+def test_googles_address_may_be_pasted_in_any_form(url):
+    host = "https://generativelanguage.googleapis.com"
+    upstreams = Upstreams(Settings(upstreams=[{"url": "https://api.openai.com"}, {"url": host + url}]))
+    (target,) = upstreams.pool(MODEL, GEMINI, Caller("t", "key"))
+    assert target.provider.prepare(target.route, GEMINI.question(MODEL, "Hi"), {}).url == host + path()
+
+
+def test_a_google_key_needs_no_upstream_and_never_goes_to_a_host_without_gemini():
+    (target,) = Upstreams(Settings()).pool(MODEL, GEMINI, Caller("t", "AIza-key"))
+    assert target.name == "generativelanguage.googleapis.com"
+    assert target.credentials("AIza-key") == {"x-goog-api-key": "AIza-key"}
+    with pytest.raises(NotFound, match="speaks the request's format"):
+        Upstreams(Settings(provider="anthropic")).pool(MODEL, GEMINI, Caller("t", "AIza-key"))
+
+
+async def test_a_trace_line_can_be_warmed(start_gateway, tmp_path):
+    gateway, file = await start_gateway(), tmp_path / "prompts.jsonl"
+    file.write_text(json.dumps({"path": f"{path('streamGenerateContent')}?alt=sse", "body": HELLO}))
+    await warming.send_all(warming.read(file, {}), gateway.url, KEY, print)
+    (sent,) = gateway.provider.received
+    assert (sent.path, sent.headers["x-goog-api-key"]) == (path(), KEY)
+    assert sent.usage.output <= sent.body["generationConfig"]["maxOutputTokens"]

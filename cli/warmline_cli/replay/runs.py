@@ -17,6 +17,8 @@ from pydantic import SecretStr
 
 from warmline import trace
 from warmline.clock import VirtualClock
+from warmline.dialects.gemini import GEMINI
+from warmline.dialects.gemini.paths import place_named
 from warmline.settings import Settings
 from warmline.settings.answers import AnswerSettings
 from warmline_cli.replay.meter import ARRIVED, USUAL_UPSTREAMS, Bill, Meter
@@ -108,8 +110,8 @@ def _calls(run: Run) -> Iterator[trace.Call]:
         if _shared["stopping"].is_set():
             return
         body = resigned(call.body)
-        if run.model and "{model}" in call.dialect.endpoint:
-            call = call._replace(path=call.dialect.question(run.model, "").addressed(call.dialect.endpoint))
+        if run.model and call.dialect is GEMINI:
+            call = call._replace(path=place_named(run.model).path)
         elif run.model:
             body = msgspec.json.encode({**_fields(body), "model": run.model})
         # A stored answer would hide the prompt's cost, which is what is being compared.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from warmline import trace
 from warmline.auth import CREDENTIAL_HEADERS
+from warmline.dialects import Dialect
 from warmline.errors import InvalidRequest
 
 
@@ -17,7 +18,7 @@ class Survey:
     requests: int = 0
     out_of_order: int = 0
     has_pseudonyms: bool = False
-    endpoints: set[str] = field(default_factory=set)
+    dialects: set[Dialect] = field(default_factory=set)
     bytes_by_model: Counter[str] = field(default_factory=Counter)
 
 
@@ -35,7 +36,7 @@ def survey(path: Path) -> Survey:
         found.out_of_order += call.at < found.last_at
         found.last_at = max(found.last_at, call.at)
         found.has_pseudonyms |= any(trace.PSEUDONYM in call.headers.get(n, "") for n in CREDENTIAL_HEADERS)
-        found.endpoints.add(call.dialect.endpoint)
+        found.dialects.add(call.dialect)
         found.bytes_by_model[model] += len(call.body)
     if not found.requests:
         raise InvalidRequest(f"{path} holds no requests")

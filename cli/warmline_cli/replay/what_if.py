@@ -4,6 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict
 
+from warmline.dialects import Dialect
+from warmline.dialects.gemini import GEMINI
+from warmline.dialects.messages import MESSAGES
+from warmline.dialects.responses import RESPONSES
 from warmline.jsonio import Json
 from warmline.models.prices import PriceList
 from warmline.models.profiles import profile_for
@@ -40,7 +44,7 @@ def plan(settings: Settings, found: Survey, models: Sequence[str]) -> dict[Key, 
     requests = found.requests if models else min(found.requests, affordable)
     summaries = SummarySettings(**settings.summaries.model_dump(exclude={"model", "upstream"}))
     usual = policy(settings, upstreams=USUAL_UPSTREAMS, mode=None, summaries=summaries)
-    for model in models or _models_for(found.endpoints):
+    for model in models or _models_for(found.dialects):
         runs[model, DIRECT] = Run(found.path, requests, usual, is_direct=True, model=model)
         if profile_for(model).takes_markers:
             runs[model, "warmline_5m"] = Run(found.path, requests, _at_5m(usual), model=model)
@@ -52,12 +56,12 @@ def _at_5m(settings: Settings) -> Settings:
     return policy(settings, upstreams=[each.model_copy(update={"max_ttl": "5m"}) for each in USUAL_UPSTREAMS])
 
 
-def _models_for(endpoints: set[str]) -> tuple[str, ...]:
-    if any("{model}" in endpoint for endpoint in endpoints):
-        return _GEMINI_MODELS if len(endpoints) == 1 else ()  # No other model is served in that format.
-    if "/messages" in endpoints:
+def _models_for(dialects: set[Dialect]) -> tuple[str, ...]:
+    if GEMINI in dialects:
+        return _GEMINI_MODELS if len(dialects) == 1 else ()  # No other model is served in that format.
+    if MESSAGES in dialects:
         return _CLAUDE_MODELS
-    return _OPENAI_MODELS if "/responses" in endpoints else _CLAUDE_MODELS + _OPENAI_MODELS
+    return _OPENAI_MODELS if RESPONSES in dialects else _CLAUDE_MODELS + _OPENAI_MODELS
 
 
 def document(

@@ -1,5 +1,6 @@
 """What a wire format is made of: its facts, its requests (`Prompt`) and its replies."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -113,6 +114,11 @@ class Dialect:
     is_strict: bool = False  # An unknown field is refused, so none is added for a pin or a salt.
     is_rare: bool = False  # Among known providers, only those that say so speak it.
     stored_as: object  # In the keys of stored answers.
+
+    @property
+    def pattern(self) -> str:
+        """A regular expression for what follows the version in an address of its endpoint."""
+        return re.escape(self.endpoint)
 
     def endpoint_at(self, path: str) -> str:
         """Which of its two endpoints the path is, if either."""

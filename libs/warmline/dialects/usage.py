@@ -186,6 +186,17 @@ def _bedrock(counts: Json) -> Usage:
     )
 
 
+def _note_gemini_media(usage: Usage, metadata: Json) -> None:
+    def tokens(side: str, modality: str) -> int:
+        details = as_objects(metadata.get(f"{side}TokensDetails"))
+        return as_count(*(each.get("tokenCount") for each in details if each.get("modality") == modality))
+
+    usage.read_audio_tokens = tokens("cache", "AUDIO")
+    usage.plain_audio_tokens = max(tokens("prompt", "AUDIO") - usage.read_audio_tokens, 0)
+    usage.output_audio_tokens = tokens("candidates", "AUDIO")
+    usage.output_image_tokens = tokens("candidates", "IMAGE")
+
+
 def _gemini(metadata: Json, document: Json) -> Usage:
     """Gemini leaves out a count that is zero."""
     prompt, read = (
@@ -201,6 +212,7 @@ def _gemini(metadata: Json, document: Json) -> Usage:
         cache_reported=bool(prompt),
         service_tier=_term(metadata.get("serviceTier") or metadata.get("trafficType")),
     )
+    _note_gemini_media(usage, metadata)
     if from_tools := as_count(metadata.get("toolUsePromptTokenCount")):
         usage.summed, usage.context_tokens = True, prompt_tokens(usage)
         usage.plain_tokens += from_tools

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 
 LOWEST_RATIO, HIGHEST_RATIO = 0.6, 3.0  # Of a provider's tokens to our estimate.
 _QUARTER_HOUR = 900  # Some prices change with the date or the time of day.
+# A count in `Usage`, its price in the list, and the rate of text that it exceeds.
+_MEDIA = (
+    ("plain_audio_tokens", "input_audio_mtok", "input"),
+    ("read_audio_tokens", "cache_audio_read_mtok", "read"),
+    ("output_audio_tokens", "output_audio_mtok", "output"),
+    ("output_image_tokens", "output_image_mtok", "output"),
+)
 _TIER_STEP = 1000  # Long-context tiers start at whole thousands of tokens.
 
 
@@ -46,7 +53,7 @@ class Quote(msgspec.Struct, frozen=True):
     """What one call's usage is billed at."""
 
     rates: Rates
-    extras: float = 0  # Dollars for searches, and for other models' tokens.
+    extras: float = 0  # Dollars for searches, sound and pictures, and for other models' tokens.
     is_estimate: bool = False  # The list lacks a price that the call needs.
     knows_reads: bool = True  # If not, reads stand at the plain price, and their saving is unknown.
 
@@ -55,6 +62,7 @@ class _Listed(NamedTuple):
     rates: Rates | None = None
     has_read_price: bool = False
     per_search: float | None = None
+    media_premiums: tuple[tuple[str, float], ...] = ()  # Over the price of text, for a token of each kind.
     is_regional: bool = False  # Bedrock's regional names are listed with their premium.
 
 
@@ -106,9 +114,10 @@ class PriceList:
             rates = _scaled(rates, profile.regional_premium)
         guesses_reads = bool(usage.read_tokens) and not has_read_price
         lacks_terms = any(terms) and served == standard
+        media = sum(getattr(usage, count) * premium for count, premium in served.media_premiums)
         quote = Quote(
             rates,
-            extras=usage.web_searches * (served.per_search or 0),
+            extras=usage.web_searches * (served.per_search or 0) + (0 if override else media),
             is_estimate=guesses_reads
             or lacks_terms
             or (usage.web_searches > 0 and served.per_search is None),
@@ -214,7 +223,12 @@ def _look_up(model: str, quarter_hour: int, tier_steps: int, terms: _Terms) -> _
     )
     searches = price_of("web_searches_kcount")
     per_search = None if searches is None else searches / 1000
-    return _Listed(rates, read is not None, per_search, listed.id.startswith("regional."))
+    premiums = tuple(
+        (count, (price - getattr(rates, as_text)) / 1e6)
+        for count, name, as_text in _MEDIA
+        if (price := price_of(name))
+    )
+    return _Listed(rates, read is not None, per_search, premiums, listed.id.startswith("regional."))
 
 
 def believable(token_ratio: float) -> float:

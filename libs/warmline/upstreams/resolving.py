@@ -26,7 +26,7 @@ from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Route
 log = logging.getLogger(__name__)
 
 _TTLS = {"none": TTL_NONE, "5m": TTL_5M, "1h": TTL_1H}
-_ENDPOINT = re.compile(f"({'|'.join(re.escape(dialect.endpoint) for dialect in DIALECTS)})$")
+_ENDPOINT = re.compile(f"({'|'.join(dialect.pattern for dialect in DIALECTS)})$")
 _VERSIONED = re.compile(r"/v\d\w*(/openai)?$")
 _OWN_VERSION = re.compile(r"(/upload|/download)?/v1(alpha|beta)?/")
 
@@ -66,7 +66,7 @@ class Upstream:
         return with_query(with_query(base + path, self._query), query)
 
     def fitness(self, client: Dialect | None) -> int:
-        """How surely it can serve a client: 0 if it cannot, 1 if a relay is set up for others, and so on."""
+        """0: it cannot serve the client. 1: a relay set up for others. 2: any other relay. 3: it can."""
         if client is None or not client.is_rare or client.name in self.facts.also_speaks:
             return 3
         if self.is_known:

@@ -350,6 +350,10 @@ class Usage(_message.Message):
     WEB_SEARCHES_FIELD_NUMBER: _builtins.int
     SERVED_MODEL_FIELD_NUMBER: _builtins.int
     OTHER_MODELS_FIELD_NUMBER: _builtins.int
+    PLAIN_AUDIO_TOKENS_FIELD_NUMBER: _builtins.int
+    READ_AUDIO_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_AUDIO_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
     plain_tokens: _builtins.int
     """Input billed at the plain price."""
     read_tokens: _builtins.int
@@ -376,6 +380,11 @@ class Usage(_message.Message):
     web_searches: _builtins.int
     served_model: _builtins.str
     """The model that these tokens belong to, where it is not the one that was asked for."""
+    plain_audio_tokens: _builtins.int
+    """Of the plain, read and output tokens above, those that have prices of their own."""
+    read_audio_tokens: _builtins.int
+    output_audio_tokens: _builtins.int
+    output_image_tokens: _builtins.int
     @_builtins.property
     def other_models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]:
         """What other models used within the call, such as an advisor. It is not in the counts above."""
@@ -399,10 +408,14 @@ class Usage(_message.Message):
         web_searches: _builtins.int = ...,
         served_model: _builtins.str = ...,
         other_models: _abc.Iterable[Global___Usage] | None = ...,
+        plain_audio_tokens: _builtins.int = ...,
+        read_audio_tokens: _builtins.int = ...,
+        output_audio_tokens: _builtins.int = ...,
+        output_image_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cost_usd", b"cost_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cache_reported", b"cache_reported", "context_tokens", b"context_tokens", "cost_usd", b"cost_usd", "other_models", b"other_models", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "region", b"region", "served_model", b"served_model", "service_tier", b"service_tier", "speed", b"speed", "summed", b"summed", "ttl_reported", b"ttl_reported", "web_searches", b"web_searches", "write_1h_tokens", b"write_1h_tokens", "write_5m_tokens", b"write_5m_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd", "cache_reported", b"cache_reported", "context_tokens", b"context_tokens", "cost_usd", b"cost_usd", "other_models", b"other_models", "output_audio_tokens", b"output_audio_tokens", "output_image_tokens", b"output_image_tokens", "output_tokens", b"output_tokens", "plain_audio_tokens", b"plain_audio_tokens", "plain_tokens", b"plain_tokens", "read_audio_tokens", b"read_audio_tokens", "read_tokens", b"read_tokens", "region", b"region", "served_model", b"served_model", "service_tier", b"service_tier", "speed", b"speed", "summed", b"summed", "ttl_reported", b"ttl_reported", "web_searches", b"web_searches", "write_1h_tokens", b"write_1h_tokens", "write_5m_tokens", b"write_5m_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cost_usd: _TypeAlias = _typing.Literal["cost_usd"]  # noqa: Y015
     _WhichOneofArgType__cost_usd: _TypeAlias = _typing.Literal["_cost_usd", b"_cost_usd"]  # noqa: Y015

@@ -17,6 +17,10 @@ _COLLECTIONS = ("/models", "/tunedModels", "/cachedContents", "/files", "/batche
 
 
 class _Gemini(Dialect):
+    @property
+    def pattern(self) -> str:
+        return rf"/models/.+:(?:{paths.GENERATE}|{paths.STREAM})"
+
     def endpoint_at(self, path: str) -> str:
         if not (call := paths.CALL.fullmatch(path)):
             return ""

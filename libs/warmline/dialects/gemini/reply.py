@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from warmline.dialects.base import Replies, Unfoldable
 from warmline.dialects.gemini.array import ArrayReader
+from warmline.dialects.gemini.fields import without
 from warmline.dialects.gemini.paths import AS_EVENTS
 from warmline.dialects.outcome import Outcome, note_end, note_shared, note_stop
 from warmline.dialects.shapes import as_object, as_objects, as_text, parse
@@ -23,6 +24,7 @@ _STATUSES = {
 }
 _TOOL_PARTS = ("functionCall", "toolCall", "executableCode", "codeExecutionResult")
 _TOOL_TRACES = ("groundingMetadata", "urlContextMetadata")
+_OF_ONE_CHUNK = frozenset({"citationMetadata", "logprobsResult"})
 _NO_USAGE = dict.fromkeys(("promptTokenCount", "candidatesTokenCount", "totalTokenCount"), 0)
 
 
@@ -67,9 +69,7 @@ class GeminiReplies(Replies):
         for event in events:
             reply |= event
             for candidate in _candidates(event):
-                if candidate.get("index") or candidate.keys() & whole.keys() & {"citationMetadata"}:
-                    raise Unfoldable
-                if "logprobsResult" in candidate:
+                if candidate.get("index") or candidate.keys() & whole.keys() & _OF_ONE_CHUNK:
                     raise Unfoldable
                 whole |= candidate
                 for part in _parts(candidate):
@@ -98,8 +98,7 @@ def _parts(candidate: Json) -> list[Json]:
 
 
 def _without_thinking(candidate: Json) -> Json:
-    said = (part for part in _parts(candidate) if not part.get("thought"))
-    parts = [{name: value for name, value in part.items() if name != "thoughtSignature"} for part in said]
+    parts = [without(part, ["thoughtSignature"]) for part in _parts(candidate) if not part.get("thought")]
     return candidate | {"content": as_object(candidate.get("content")) | {"parts": parts}}
 
 

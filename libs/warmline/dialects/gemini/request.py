@@ -135,9 +135,8 @@ class GeminiPrompt(Prompt):
     def role_of(self, message: Json) -> str:
         if (role := message.get("role")) in ("model", "system"):
             return "assistant" if role == "model" else "system"
-        parts = self.parts_of(message)
-        has_words = any("text" in part for part in as_objects(parts))
-        return "tool" if not has_words and "result" in map(_kind_of, parts) else "user"
+        kinds = set(map(_kind_of, self.parts_of(message)))
+        return "tool" if "result" in kinds and "text" not in kinds else "user"
 
     def say(self, role: str, content: str | list[Json]) -> Json:
         parts = [self.text_part(content)] if isinstance(content, str) else content
@@ -160,9 +159,10 @@ class GeminiPrompt(Prompt):
         """Clients drop old signatures as they please, so a block is known without its own."""
         if type(part) is not dict:
             return super().part_block(number, at, role, part)
-        if (kind := _kind_of(part)) == "text":
+        kind, said = _kind_of(part), part if len(part) == 1 else _unsigned(part)
+        if kind == "text" and len(said) == 1:
             return text_block(number, at, role, part["text"])
-        return self.opaque_block(number, at, role, kind, without(part, ["thoughtSignature"]), False)
+        return self.opaque_block(number, at, role, kind, said, False)
 
     def tokens_of(self, part: Json, size: int) -> int:
         if media := _media_in(part):
@@ -224,6 +224,11 @@ def _regrouped(groups: list[Json], tools: list[Json]) -> Iterator[Json]:
         yield group | {spelled(group, _FUNCTIONS): list(islice(functions, count))} if count else group
 
 
+def _unsigned(part: Json) -> Json:
+    """Without its signature, and what is unset."""
+    return {name: value for name, value in without(part, ["thoughtSignature"]).items() if value is not None}
+
+
 def _media_in(part: Json) -> Json:
     return as_object(value_of(part, "inlineData") or value_of(part, "fileData"))
 
@@ -250,4 +255,4 @@ def _described(part: Json) -> str:
         return f"[the tool returned] {dumps(result.get('response')).decode()}"
     if media := _media_in(part):
         return f"[{value_of(media, 'mimeType') or 'file'}]"
-    return dumps(without(part, ["thoughtSignature"])).decode()  # Such as code that the model ran.
+    return dumps(_unsigned(part)).decode()  # Such as code that the model ran.
