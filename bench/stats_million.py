@@ -26,6 +26,7 @@ NOW = 1_798_000_000
 DAY = 86_400
 BATCH = 250
 OPERATOR = Caller("local", is_operator=True)
+TENANT = Caller("tenant-0")  # The busiest.
 MODELS = ("claude-sonnet-4-6", "claude-opus-4-6", "claude-haiku-4-5", "gpt-5", "deepseek-chat", "unlisted")
 MISSES = [verdict for verdict in common.Verdict.values() if verdict not in (0, common.VERDICT_HIT)]
 BLOCKS = [
@@ -99,24 +100,45 @@ def queries(days):
     return [a | b | c for a, b, c in itertools.product(ranges, filters, groupings)]
 
 
-async def best_time(call, query):
+def pages(days):
+    """Each screen, for the operator and for a tenant's own key."""
+    overviews = queries(days)
+    lists = [query | {"show": show} for query in overviews[::5] for show in ("conversations", "requests")]
+    others = [
+        {"show": "conversations", "limit": "200"},
+        {"show": "requests", "page": f"{int(NOW - days * DAY / 2) * 1000}-1"},
+        {"conversation": "session-7"},
+        {"conversation": "none such"},
+        {"request": "none such"},
+    ]
+    everything = [*overviews, *lists, *others]
+    own = [(query, TENANT) for query in everything if "tenant" not in query]
+    return [(query, OPERATOR) for query in everything] + own
+
+
+async def best_time(call, query, caller):
     """Milliseconds. A slow query gets three tries, since other work on the machine only ever adds time."""
     tries = []
     while len(tries) < 3 and min(tries, default=math.inf) > 100:
         started = time.perf_counter()
-        await call(query)
+        await call(query, caller)
         tries.append((time.perf_counter() - started) * 1000)
     return min(tries)
 
 
 async def time_queries(stats, days):
-    calls = {
-        "GetStats": lambda query: stats.get_stats(View.of(query, NOW, OPERATOR).stats_request(), OPERATOR),
-        "page": lambda query: stats.get_page(pb.GetPageRequest(query=query), OPERATOR),
-    }
-    for name, call in calls.items():
-        await call({})
-        timings = [(await best_time(call, query), str(query)) for query in queries(days)]
+    def get_stats(query, caller):
+        return stats.get_stats(View.of(query, NOW, caller).stats_request(), caller)
+
+    def get_page(query, caller):
+        return stats.get_page(pb.GetPageRequest(query=query), caller)
+
+    for name, call, asked in (
+        ("GetStats", get_stats, [(query, OPERATOR) for query in queries(days)]),
+        ("page", get_page, pages(days)),
+    ):
+        await call({}, OPERATOR)
+        timings = [(await best_time(call, *each), f"{each[0]} for {each[1].tenant}") for each in asked]
         median, (slowest, query) = statistics.median(ms for ms, _ in timings), max(timings)
         print(f"{name}: {len(timings)} queries, median {median:.0f} ms, slowest {slowest:.0f} ms {query}")
 

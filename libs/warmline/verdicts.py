@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from warmline.v1 import common_pb2 as pb
+from warmline.v1.stats_pb2 import UsageRecord
 
 
 class Advice(NamedTuple):
@@ -11,15 +12,14 @@ class Advice(NamedTuple):
 
 
 VERDICTS: dict[int, Advice] = {
-    pb.VERDICT_UNSPECIFIED: Advice(
-        "not judged", "The request failed, or was forwarded without a look at its layout."
-    ),
+    pb.VERDICT_UNSPECIFIED: Advice("not judged", "The request was forwarded without a look at its layout."),
     pb.VERDICT_BUILDING: Advice(
         "building", "Nothing to fix: this prefix is new, and the next turn can read it."
     ),
     pb.VERDICT_HIT: Advice("hit", "Nothing to fix."),
     pb.VERDICT_EXPIRED: Advice(
-        "expired", "The pause outlasted the cache. If such pauses are usual, try `--keep-warm` or `--ttl 1h`."
+        "expired",
+        "The pause outlasted the cache. `--ttl 1h` or `--keep-warm` may pay: each request says which.",
     ),
     pb.VERDICT_UNDER_MINIMUM: Advice(
         "under the minimum", "Nothing to fix: caching starts once the prompt reaches this model's minimum."
@@ -59,6 +59,13 @@ VERDICTS: dict[int, Advice] = {
     pb.VERDICT_NOT_WORTH_WRITING: Advice(
         "not worth writing", "Nothing to fix: a write was expected to cost more than it would save."
     ),
+    pb.VERDICT_OBSERVED: Advice(
+        "observed", "Warmline only watched. Start it without `--observe` to have requests laid out."
+    ),
+    pb.VERDICT_BYPASSED: Advice(
+        "bypassed", "The client sent `x-warmline-bypass`. Leave that out to have its requests laid out."
+    ),
+    pb.VERDICT_FAILED: Advice("failed", "The client was given the error. `warmline doctor` checks access."),
     pb.VERDICT_SUMMARISED: Advice(
         "summarised", "Nothing to fix: a changed summary costs one rewrite of the history behind it."
     ),
@@ -69,3 +76,8 @@ VERDICTS: dict[int, Advice] = {
         "`warmline doctor` to see whether the upstream reads.",
     ),
 }
+
+
+def remedy_for(record: UsageRecord) -> str:
+    """The request's own, or else its verdict's."""
+    return record.remedy.advice or (VERDICTS[record.verdict].remedy if record.verdict in VERDICTS else "")

@@ -1,6 +1,13 @@
 """A client that keeps a conversation's history, as a chat app does."""
 
-from tests.support import prose
+import html
+import re
+from datetime import UTC, datetime
+
+from tests.gateway import KEY
+from tests.support import START, prose
+from warmline.clock import VirtualClock
+from warmline_cli.simulator import SimulatedProvider
 
 
 class Chat:
@@ -8,6 +15,11 @@ class Chat:
         self.gateway, self.path, self.seed, self.turns = gateway, path, seed, 0
         self.system, self.messages, self.headers = prose(tokens, seed), [], {}
         self.fields = {"model": model, "max_tokens": 1000}
+        self.key = KEY
+
+    @property
+    def time(self):
+        return f"{datetime.fromtimestamp(self.gateway.runtime.clock.now(), UTC):%Y-%m-%d %H:%M:%S}"
 
     async def say(self, tokens=300):
         self.turns += 1
@@ -16,10 +28,11 @@ class Chat:
             prompt = {"system": self.system, "messages": self.messages}
         else:
             prompt = {"messages": [{"role": "system", "content": self.system}, *self.messages]}
-        response = await self.gateway.post(self.fields | prompt, self.path, self.headers)
+        response = await self.gateway.post(self.fields | prompt, self.path, self.headers, self.key)
         assert response.status_code == 200, response.text
         self.messages.append({"role": "assistant", "content": prose(tokens, f"{self.seed}+{self.turns}")})
         await self.gateway.settle()
+        return response
 
     async def talk(self, turns):
         for _ in range(turns):
@@ -33,6 +46,33 @@ class Chat:
     async def stats(self):
         return (await self.gateway.http.get("/cache-stats.json")).json()
 
+    async def page(self, form=None, **query):
+        """This chat's own, unless a query names another."""
+        query = query or {"conversation": (await self.latest())["session"]}
+        method, headers = "POST" if form else "GET", {"x-api-key": self.key}
+        return await self.gateway.http.request(
+            method, "/cache-stats", params=query, data=form, headers=headers
+        )
+
     async def latest(self):
         call = (await self.stats())["recent"][0]
         return call | call["record"]
+
+
+async def summarised_chat(start_gateway, summary):
+    clock = VirtualClock(START)
+    provider = SimulatedProvider(clock.now, reply=lambda _: summary)
+    chat = await Chat(await start_gateway(provider, clock=clock), tokens=1500).talk(1)
+    chat.messages += [
+        {"role": "user", "content": "My parrot is Quillon."},
+        {"role": "assistant", "content": "Noted."},
+    ]
+    await chat.talk(11)
+    await chat.page({"action": "summarise"})
+    return await chat.talk(1)
+
+
+def words(response):
+    """What a page says, without its markup."""
+    body = response.text.partition("<body>")[2].partition("<script>")[0]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())

@@ -53,6 +53,48 @@ async def test_a_long_pause_is_expired_and_its_cost_is_shown(start_chat):
     assert latest["lost_usd"] == approx(6900 * 3.45e-6, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("ttl", "pause", "advice"),
+    [
+        ("5m", 400, "use `--keep-warm`."),
+        ("5m", 3000, "use `--ttl 1h`."),
+        ("5m", 4200, "use `--ttl 1h` with `--keep-warm`."),
+        ("1h", 4200, "bought for an hour. To outlast a pause like this, use `--keep-warm`."),
+        ("1h", 200_000, "Nothing to change"),
+    ],
+)
+async def test_the_remedy_for_an_expiry_fits_what_was_bought_and_the_pause(start_chat, ttl, pause, advice):
+    chat = await (await start_chat(settings={"ttl": ttl})).talk(1)
+    await chat.pause(pause)
+    await chat.say()
+    remedy = (await chat.stats())["recent"][0]["remedy"]
+    assert advice in remedy and ("would have saved about $" in remedy) == ("`" in advice)
+
+
+async def test_a_remedy_saves_what_it_says(start_chat, tmp_path):
+    short, long = [
+        await start_chat(settings={"ttl": ttl, "data_dir": tmp_path / ttl}) for ttl in ("5m", "1h")
+    ]
+    for chat in (short, long):
+        await chat.say(tokens=20)
+        await chat.pause(3000)
+        await chat.say(tokens=20)
+    promised = (await short.stats())["recent"][0]["remedy"].partition("$")[2].split()[0]
+    assert float(promised) == approx(bill(short) - bill(long), rel=0.1)
+
+
+async def test_observed_and_bypassed_requests_say_so_and_why_they_missed(start_chat, tmp_path):
+    observed, bypassed = (
+        await start_chat(settings={"observe": True}),
+        await start_chat(settings={"data_dir": tmp_path / "b"}),
+    )
+    bypassed.headers["x-warmline-bypass"] = "1"
+    for chat, verdict in ((observed, "observed"), (bypassed, "bypassed")):
+        latest = await (await chat.talk(2)).latest()
+        assert latest["verdict"] == verdict and "the client set no cache markers" in latest["detail"]
+    assert "with Warmline: hit" in (await observed.latest())["detail"]
+
+
 async def test_a_short_prompt_is_under_the_minimum(start_chat):
     chat = await (await start_chat(tokens=100)).talk(1)
     assert (await chat.latest())["verdict"] == "under_minimum"
@@ -208,7 +250,7 @@ async def test_observing_changes_nothing_and_estimates_what_would_have_been_save
     assert (totals["saved_usd"], totals["added_usd"]) == (0, 0)
     assert totals["estimated_would_add_usd"] == approx(bill(observed) - bill(managed), rel=0.05)
     page = (await observed.gateway.http.get("/cache-stats")).text
-    assert "estimate" in page.partition("Warmline would add")[2].partition("</div>")[0]
+    assert "estimate" in page.partition("Warmline would save")[2].partition("</div>")[0]
 
 
 @pytest.mark.parametrize(("last_pause", "is_gain"), [(900, True), (20, False)])

@@ -13,7 +13,8 @@ from warmline.v1.common_pb2 import Usage
 from warmline_cli.doctor import configuration, diagnosis
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
-from warmline_stats.pages.wording import dollars, printable
+from warmline_stats.pages.wording import printable
+from warmline_stats.usage.names import dollars
 
 _COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
 

@@ -10,6 +10,7 @@ from warmline.errors import Forbidden
 from warmline.storage.erasures import Scope
 
 LOCAL_TENANT = "local"
+PROVIDER_KEY_TENANT_PREFIX = "key-"
 EVERYONE = "all:"  # The account of the gateway's total. No tenant's name has a colon.
 
 

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from warmline.auth.caller import EVERYONE, LOCAL_TENANT, Allowance, Caller, caps_on
+from warmline.auth.caller import (
+    EVERYONE,
+    LOCAL_TENANT,
+    PROVIDER_KEY_TENANT_PREFIX,
+    Allowance,
+    Caller,
+    caps_on,
+)
 from warmline.auth.keys import GATEWAY_KEY_PREFIX, Key, KeyStore, credentials
 from warmline.bounds import CountedCache
 from warmline.clock import Clock
@@ -54,12 +61,16 @@ class Gate(KeyStore):
         self._settings, caps = settings, caps_on(EVERYONE, settings.daily_cap_usd, settings.monthly_cap_usd)
         self.total = Allowance(caps=caps) if caps else None  # What binds every call.
 
+    def is_open_to(self, headers: Mapping[str, str]) -> bool:
+        """Whether a call needs no gateway key."""
+        return not self._settings.needs_keys and FORWARDING_HEADERS.isdisjoint(headers)
+
     async def identify(self, headers: Mapping[str, str], *, for_metrics: bool = False) -> Caller:
         """`headers` are HTTP headers or gRPC metadata, with lower-case names."""
         keys = [sent for name in CREDENTIAL_HEADERS if (sent := _without_scheme(headers.get(name, "")))]
         gateway_key = next((key for key in keys if key.startswith(GATEWAY_KEY_PREFIX)), "")
         provider_key = next((key for key in keys if not key.startswith(GATEWAY_KEY_PREFIX)), "")
-        is_open = not self._settings.needs_keys and FORWARDING_HEADERS.isdisjoint(headers)
+        is_open = self.is_open_to(headers)
         generation = await self._erasures.catch_up()
         if gateway_key or (provider_key and (is_open or self._settings.allow_provider_keys)):
             _, key, allowance = await self._look_up(
@@ -148,7 +159,7 @@ class Gate(KeyStore):
         return await asyncio.shield(check)
 
     async def _check(self, digest: str, is_gateway_key: bool, known: _Checked | None) -> _Checked:
-        unlisted = None if is_gateway_key else Key(digest, f"key-{digest[:20]}")
+        unlisted = None if is_gateway_key else Key(digest, PROVIDER_KEY_TENANT_PREFIX + digest[:20])
         listed = credentials.select().where(
             credentials.c.digest == digest, credentials.c.revoked_at.is_(None)
         )

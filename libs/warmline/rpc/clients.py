@@ -37,6 +37,26 @@ class SummarizerClient(Client, Protocol):
         self, request: summarizer.CompressRequest, caller: Caller
     ) -> summarizer.CompressResponse: ...
 
+    async def get_summary(
+        self, request: summarizer.GetSummaryRequest, caller: Caller
+    ) -> summarizer.GetSummaryResponse: ...
+
+    async def correct_summary(
+        self, request: summarizer.CorrectSummaryRequest, caller: Caller
+    ) -> summarizer.CorrectSummaryResponse: ...
+
+    async def undo_summary(
+        self, request: summarizer.UndoSummaryRequest, caller: Caller
+    ) -> summarizer.UndoSummaryResponse: ...
+
+    async def delete_summary(
+        self, request: summarizer.DeleteSummaryRequest, caller: Caller
+    ) -> summarizer.DeleteSummaryResponse: ...
+
+    async def summarise_now(
+        self, request: summarizer.SummariseNowRequest, caller: Caller
+    ) -> summarizer.SummariseNowResponse: ...
+
 
 class StatsClient(Client, Protocol):
     async def record_usage(
@@ -46,6 +66,10 @@ class StatsClient(Client, Protocol):
     async def get_stats(self, request: stats.GetStatsRequest, caller: Caller) -> stats.GetStatsResponse: ...
 
     async def get_page(self, request: stats.GetPageRequest, caller: Caller) -> stats.GetPageResponse: ...
+
+    async def rename_conversation(
+        self, request: stats.RenameConversationRequest, caller: Caller
+    ) -> stats.RenameConversationResponse: ...
 
 
 class AnswersClient(Client, Protocol):

@@ -25,6 +25,8 @@ class RouterSettings(SectionWithTls):
     """Memory for requests that wait for a ping or an idle summary. The oldest give way."""
     window_megabytes: NonNegativeInt = 64
     """Memory for `hold_window`. The longest idle chats give way."""
+    shown_megabytes: NonNegativeInt = 8
+    """Memory for the moved text that conversations' pages show."""
     spool_megabytes: NonNegativeInt = 256
     """Disk for usage while stats is away."""
     record_megabytes: PositiveInt = 1024

@@ -224,6 +224,7 @@ class AssembleResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     TURNS_WATCHED_FIELD_NUMBER: _builtins.int
     RESCUED_TOKENS_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     body: _builtins.bytes
     session: _builtins.str
     """The client's name for this conversation, or ours."""
@@ -272,6 +273,10 @@ class AssembleResponse(_message.Message):
     def expected(self) -> _common_pb2.Usage:
         """The tokens that this layout should read and write, if the provider follows its rules."""
 
+    @_builtins.property
+    def moved(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.MovedText]:
+        """The size and kind of the system text that moved, from its first 32 places."""
+
     def __init__(
         self,
         *,
@@ -295,10 +300,11 @@ class AssembleResponse(_message.Message):
         backend: _builtins.str = ...,
         turns_watched: _builtins.int = ...,
         rescued_tokens: _builtins.int | None = ...,
+        moved: _abc.Iterable[_common_pb2.MovedText] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens", "expected", b"expected", "rescued_tokens", b"rescued_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens", "added_ttl", b"added_ttl", "backend", b"backend", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "packed_edits", b"packed_edits", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "rescued_tokens", b"rescued_tokens", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens", "added_ttl", b"added_ttl", "backend", b"backend", "blocks", b"blocks", "body", b"body", "edits", b"edits", "expected", b"expected", "headers", b"headers", "history_shifts", b"history_shifts", "lasting_blocks", b"lasting_blocks", "lasting_messages", b"lasting_messages", "moved", b"moved", "needs_signature", b"needs_signature", "opening_hash", b"opening_hash", "packed_edits", b"packed_edits", "pin", b"pin", "reads", b"reads", "receipt", b"receipt", "rescued_tokens", b"rescued_tokens", "session", b"session", "turns_watched", b"turns_watched", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rescued_tokens: _TypeAlias = _typing.Literal["rescued_tokens"]  # noqa: Y015
     _WhichOneofArgType__rescued_tokens: _TypeAlias = _typing.Literal["_rescued_tokens", b"_rescued_tokens"]  # noqa: Y015
@@ -356,6 +362,7 @@ class ObserveResponse(_message.Message):
     MISSED_TOKENS_FIELD_NUMBER: _builtins.int
     TOKEN_RATIO_FIELD_NUMBER: _builtins.int
     PREFIXES_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
     verdict: _common_pb2.Verdict.ValueType
     detail: _builtins.str
     """The specifics, such as "system text (BP1)" or "idle for 2 h". It holds none of the user's text."""
@@ -367,6 +374,10 @@ class ObserveResponse(_message.Message):
     def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___WarmPrefix]:
         """Entries that this call left in the cache: the conversation's, and the prefix that it shares."""
 
+    @_builtins.property
+    def remedy(self) -> _common_pb2.Remedy:
+        """Set for an expired cache."""
+
     def __init__(
         self,
         *,
@@ -375,10 +386,11 @@ class ObserveResponse(_message.Message):
         missed_tokens: _builtins.int = ...,
         token_ratio: _builtins.float = ...,
         prefixes: _abc.Iterable[Global___WarmPrefix] | None = ...,
+        remedy: _common_pb2.Remedy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remedy", b"remedy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "missed_tokens", b"missed_tokens", "prefixes", b"prefixes", "token_ratio", b"token_ratio", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "missed_tokens", b"missed_tokens", "prefixes", b"prefixes", "remedy", b"remedy", "token_ratio", b"token_ratio", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -189,7 +189,7 @@ class _Verdict:
 class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
-    """Not judged: the request failed, or did not pass through the assembler."""
+    """Not judged: the request did not pass through the assembler."""
     VERDICT_BUILDING: _Verdict.ValueType  # 1
     """The first sight of this prefix."""
     VERDICT_HIT: _Verdict.ValueType  # 2
@@ -215,6 +215,12 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     """Nothing was written, because no write was expected to pay."""
     VERDICT_SUMMARISED: _Verdict.ValueType  # 13
     """A new summary took the place of old turns, so the history behind it was written again."""
+    VERDICT_OBSERVED: _Verdict.ValueType  # 20
+    """Forwarded untouched under --observe. The detail says what Warmline's layout would have done."""
+    VERDICT_BYPASSED: _Verdict.ValueType  # 21
+    """Forwarded untouched, because the client asked for that."""
+    VERDICT_FAILED: _Verdict.ValueType  # 22
+    """The upstream refused it or gave no answer. The detail says why."""
     VERDICT_WRITES_UNREAD: _Verdict.ValueType  # 14
     """Writes went unread, so they have stopped until they would pay again."""
 
@@ -222,7 +228,7 @@ class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
     """Why a request read from the cache, or did not."""
 
 VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
-"""Not judged: the request failed, or did not pass through the assembler."""
+"""Not judged: the request did not pass through the assembler."""
 VERDICT_BUILDING: Verdict.ValueType  # 1
 """The first sight of this prefix."""
 VERDICT_HIT: Verdict.ValueType  # 2
@@ -248,6 +254,12 @@ VERDICT_NOT_WORTH_WRITING: Verdict.ValueType  # 12
 """Nothing was written, because no write was expected to pay."""
 VERDICT_SUMMARISED: Verdict.ValueType  # 13
 """A new summary took the place of old turns, so the history behind it was written again."""
+VERDICT_OBSERVED: Verdict.ValueType  # 20
+"""Forwarded untouched under --observe. The detail says what Warmline's layout would have done."""
+VERDICT_BYPASSED: Verdict.ValueType  # 21
+"""Forwarded untouched, because the client asked for that."""
+VERDICT_FAILED: Verdict.ValueType  # 22
+"""The upstream refused it or gave no answer. The detail says why."""
 VERDICT_WRITES_UNREAD: Verdict.ValueType  # 14
 """Writes went unread, so they have stopped until they would pay again."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
@@ -1024,6 +1036,60 @@ class Block(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Block: _TypeAlias = Block  # noqa: Y015
+
+@_typing.final
+class MovedText(_message.Message):
+    """System text that stood in one place and was sent behind the markers. It holds none of the words."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KINDS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """An estimate."""
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of its units, each once: "prose", "heading", "list", "element", "code" and so on, or "tagged"."""
+
+    def __init__(
+        self,
+        *,
+        kinds: _abc.Iterable[_builtins.str] | None = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kinds", b"kinds", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MovedText: _TypeAlias = MovedText  # noqa: Y015
+
+@_typing.final
+class Remedy(_message.Message):
+    """What would have prevented one miss, if anything."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADVICE_FIELD_NUMBER: _builtins.int
+    SAVED_SHARE_FIELD_NUMBER: _builtins.int
+    advice: _builtins.str
+    """In sentences, with any setting in backticks."""
+    saved_share: _builtins.float
+    """An estimate of the share of the lost money that it would have kept, net of its own cost: 0 to 1."""
+    def __init__(
+        self,
+        *,
+        advice: _builtins.str = ...,
+        saved_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "saved_share", b"saved_share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Remedy: _TypeAlias = Remedy  # noqa: Y015
 
 @_typing.final
 class ForgetRequest(_message.Message):

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from warmline.v1 import common_pb2 as _common_pb2
+from warmline.v1 import summarizer_pb2 as _summarizer_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -74,6 +75,28 @@ GROUP_BY_DAY: GroupBy.ValueType  # 5
 """UTC days, newest first."""
 Global___GroupBy: _TypeAlias = GroupBy  # noqa: Y015
 
+class _Credential:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CredentialEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Credential.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CREDENTIAL_UNSPECIFIED: _Credential.ValueType  # 0
+    """By no key at all."""
+    CREDENTIAL_HEADER: _Credential.ValueType  # 1
+    CREDENTIAL_COOKIE: _Credential.ValueType  # 2
+    """From the sign-in form, so they can sign out."""
+
+class Credential(_Credential, metaclass=_CredentialEnumTypeWrapper):
+    """How a page's reader was recognised."""
+
+CREDENTIAL_UNSPECIFIED: Credential.ValueType  # 0
+"""By no key at all."""
+CREDENTIAL_HEADER: Credential.ValueType  # 1
+CREDENTIAL_COOKIE: Credential.ValueType  # 2
+"""From the sign-in form, so they can sign out."""
+Global___Credential: _TypeAlias = Credential  # noqa: Y015
+
 @_typing.final
 class UsageRecord(_message.Message):
     """One provider call, or one request that was answered from storage."""
@@ -107,6 +130,9 @@ class UsageRecord(_message.Message):
     CLIENT_MARKED_SHARE_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     RESCUED_TOKENS_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    WHOLE_SESSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     tenant: _builtins.str
     """Honoured only from the router. For any other caller, the tenant is the caller's own."""
@@ -145,6 +171,8 @@ class UsageRecord(_message.Message):
     """
     rescued_tokens: _builtins.int
     """Set if the client's 5m markers became 1h ones: how much of the read five minutes would have lost."""
+    whole_session: _builtins.str
+    """Set by stats, where it had to shorten `session`."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """For a stored answer: the usage of the call that it spared."""
@@ -162,6 +190,12 @@ class UsageRecord(_message.Message):
     @_builtins.property
     def missed_layers(self) -> _containers.RepeatedScalarFieldContainer[Global___Layer.ValueType]:
         """Stored-answer layers that were asked first, and missed."""
+
+    @_builtins.property
+    def moved(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.MovedText]: ...
+    @_builtins.property
+    def remedy(self) -> _common_pb2.Remedy:
+        """Set where this request has a better one than its verdict's."""
 
     def __init__(
         self,
@@ -193,10 +227,13 @@ class UsageRecord(_message.Message):
         client_marked_share: _builtins.float | None = ...,
         generation: _builtins.int | None = ...,
         rescued_tokens: _builtins.int | None = ...,
+        moved: _abc.Iterable[_common_pb2.MovedText] | None = ...,
+        remedy: _common_pb2.Remedy | None = ...,
+        whole_session: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "client_marked_share", b"client_marked_share", "generation", b"generation", "rescued_tokens", b"rescued_tokens", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "client_marked_share", b"client_marked_share", "generation", b"generation", "remedy", b"remedy", "rescued_tokens", b"rescued_tokens", "usage", b"usage", "would_be", b"would_be"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "held_tokens", b"held_tokens", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "partial", b"partial", "purpose", b"purpose", "recalled_tokens", b"recalled_tokens", "request_id", b"request_id", "rescued_tokens", b"rescued_tokens", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "would_be", b"would_be"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share", "_generation", b"_generation", "_rescued_tokens", b"_rescued_tokens", "blocks", b"blocks", "cached_without_us", b"cached_without_us", "client_marked_share", b"client_marked_share", "detail", b"detail", "edits", b"edits", "first_token_seconds", b"first_token_seconds", "generation", b"generation", "held_tokens", b"held_tokens", "layer", b"layer", "missed_layers", b"missed_layers", "missed_tokens", b"missed_tokens", "model", b"model", "moved", b"moved", "partial", b"partial", "purpose", b"purpose", "recalled_tokens", b"recalled_tokens", "remedy", b"remedy", "request_id", b"request_id", "rescued_tokens", b"rescued_tokens", "session", b"session", "started_at", b"started_at", "status", b"status", "tenant", b"tenant", "tokens_saved_by_summary", b"tokens_saved_by_summary", "upstream", b"upstream", "usage", b"usage", "verdict", b"verdict", "via_relay", b"via_relay", "whole_session", b"whole_session", "would_be", b"would_be"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_marked_share: _TypeAlias = _typing.Literal["client_marked_share"]  # noqa: Y015
     _WhichOneofArgType__client_marked_share: _TypeAlias = _typing.Literal["_client_marked_share", b"_client_marked_share"]  # noqa: Y015
@@ -311,6 +348,7 @@ class Totals(_message.Message):
     HIT_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     MISS_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
     FAILED_CALLS_FIELD_NUMBER: _builtins.int
     GATEWAY_CALLS_FIELD_NUMBER: _builtins.int
     GATEWAY_COST_USD_FIELD_NUMBER: _builtins.int
@@ -344,6 +382,8 @@ class Totals(_message.Message):
     """The mean time to the provider's first byte."""
     miss_first_token_seconds: _builtins.float
     hits: _builtins.int
+    """A hit read some or all of its prompt from a cache. A miss read none of it."""
+    misses: _builtins.int
     failed_calls: _builtins.int
     gateway_calls: _builtins.int
     """Pings, summaries and daily digests."""
@@ -382,6 +422,7 @@ class Totals(_message.Message):
         hit_first_token_seconds: _builtins.float | None = ...,
         miss_first_token_seconds: _builtins.float | None = ...,
         hits: _builtins.int = ...,
+        misses: _builtins.int = ...,
         failed_calls: _builtins.int = ...,
         gateway_calls: _builtins.int = ...,
         gateway_cost_usd: _builtins.float | None = ...,
@@ -400,7 +441,7 @@ class Totals(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "request_hit_rate", b"request_hit_rate", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_added_calls", b"estimated_added_calls", "estimated_calls", b"estimated_calls", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "failed_calls", b"failed_calls", "gateway_calls", b"gateway_calls", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "hits", b"hits", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "missed_tokens", b"missed_tokens", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "request_hit_rate", b"request_hit_rate", "requests", b"requests", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate", "unknown_cost_calls", b"unknown_cost_calls", "unknown_saving_calls", b"unknown_saving_calls", "written_tokens", b"written_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_cost_usd", b"_cost_usd", "_estimated_summary_saving_usd", b"_estimated_summary_saving_usd", "_estimated_would_add_usd", b"_estimated_would_add_usd", "_gateway_cost_usd", b"_gateway_cost_usd", "_hit_first_token_seconds", b"_hit_first_token_seconds", "_lost_usd", b"_lost_usd", "_miss_first_token_seconds", b"_miss_first_token_seconds", "_request_hit_rate", b"_request_hit_rate", "_saved_usd", b"_saved_usd", "_saving_rate", b"_saving_rate", "_token_hit_rate", b"_token_hit_rate", "added_usd", b"added_usd", "cost_usd", b"cost_usd", "estimated_added_calls", b"estimated_added_calls", "estimated_calls", b"estimated_calls", "estimated_summary_saving_usd", b"estimated_summary_saving_usd", "estimated_would_add_usd", b"estimated_would_add_usd", "failed_calls", b"failed_calls", "gateway_calls", b"gateway_calls", "gateway_cost_usd", b"gateway_cost_usd", "hit_first_token_seconds", b"hit_first_token_seconds", "hits", b"hits", "lost_usd", b"lost_usd", "miss_first_token_seconds", b"miss_first_token_seconds", "missed_tokens", b"missed_tokens", "misses", b"misses", "output_tokens", b"output_tokens", "plain_tokens", b"plain_tokens", "read_tokens", b"read_tokens", "request_hit_rate", b"request_hit_rate", "requests", b"requests", "saved_usd", b"saved_usd", "saving_rate", b"saving_rate", "token_hit_rate", b"token_hit_rate", "unknown_cost_calls", b"unknown_cost_calls", "unknown_saving_calls", b"unknown_saving_calls", "written_tokens", b"written_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
     _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015
@@ -692,10 +733,13 @@ class ListRequestsRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """50 if unset, 1,000 at most."""
     page_token: _builtins.str
     """From the previous response."""
+    request_id: _builtins.str
+    """Only the call with this `x-warmline-request-id`."""
     @_builtins.property
     def filter(self) -> Global___Filter: ...
     def __init__(
@@ -704,10 +748,11 @@ class ListRequestsRequest(_message.Message):
         filter: Global___Filter | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -758,7 +803,7 @@ class PricedCall(_message.Message):
     lost_usd: _builtins.float
     estimated: _builtins.bool
     remedy: _builtins.str
-    """Empty where there is no verdict."""
+    """With what it would have saved, where that is known. Empty where there is no verdict."""
     @_builtins.property
     def record(self) -> Global___UsageRecord: ...
     def __init__(
@@ -821,22 +866,74 @@ class GetPageRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TurnTextsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JSON_FIELD_NUMBER: _builtins.int
     QUERY_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    SUMMARY_UNKNOWN_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    TURN_TEXTS_FIELD_NUMBER: _builtins.int
     json: _builtins.bool
+    credential: Global___Credential.ValueType
+    """The rest is what only the router knows. It is shown, and never stored."""
+    problem: _builtins.str
+    """What went wrong, in words that are safe to show."""
+    status: _builtins.int
+    """If set, the page has only the problem, which has this HTTP status. 401 gives the sign-in form."""
+    summary_unknown: _builtins.bool
+    """The summarizer did not answer."""
+    draft: _builtins.str
+    """A correction that could not be saved."""
     @_builtins.property
     def query(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The address's query parameters."""
+
+    @_builtins.property
+    def summary(self) -> _summarizer_pb2.Summary:
+        """For a conversation's page: its summary, unset if it has none."""
+
+    @_builtins.property
+    def turn_texts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By request id: the text that recent turns were sent behind their markers."""
 
     def __init__(
         self,
         *,
         json: _builtins.bool = ...,
         query: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        credential: Global___Credential.ValueType = ...,
+        problem: _builtins.str = ...,
+        status: _builtins.int = ...,
+        summary: _summarizer_pb2.Summary | None = ...,
+        summary_unknown: _builtins.bool = ...,
+        draft: _builtins.str = ...,
+        turn_texts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json", "query", b"query"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "draft", b"draft", "json", b"json", "problem", b"problem", "query", b"query", "status", b"status", "summary", b"summary", "summary_unknown", b"summary_unknown", "turn_texts", b"turn_texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -886,3 +983,45 @@ class GetPageResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetPageResponse: _TypeAlias = GetPageResponse  # noqa: Y015
+
+@_typing.final
+class RenameConversationRequest(_message.Message):
+    """A conversation's new title."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    title: _builtins.str
+    """Up to 100 characters. Empty goes back to the default."""
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        title: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "title", b"title"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenameConversationRequest: _TypeAlias = RenameConversationRequest  # noqa: Y015
+
+@_typing.final
+class RenameConversationResponse(_message.Message):
+    """The title is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenameConversationResponse: _TypeAlias = RenameConversationResponse  # noqa: Y015

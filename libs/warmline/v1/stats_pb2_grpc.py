@@ -56,6 +56,11 @@ class StatsServiceStub:
                 request_serializer=warmline_dot_v1_dot_stats__pb2.GetPageRequest.SerializeToString,
                 response_deserializer=warmline_dot_v1_dot_stats__pb2.GetPageResponse.FromString,
                 _registered_method=True)
+        self.RenameConversation = channel.unary_unary(
+                '/warmline.v1.StatsService/RenameConversation',
+                request_serializer=warmline_dot_v1_dot_stats__pb2.RenameConversationRequest.SerializeToString,
+                response_deserializer=warmline_dot_v1_dot_stats__pb2.RenameConversationResponse.FromString,
+                _registered_method=True)
         self.Forget = channel.unary_unary(
                 '/warmline.v1.StatsService/Forget',
                 request_serializer=warmline_dot_v1_dot_common__pb2.ForgetRequest.SerializeToString,
@@ -96,8 +101,15 @@ class StatsServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenameConversation(self, request, context):
+        """Gives one of the caller's conversations the title that the page shows. It is stored encrypted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Forget(self, request, context):
-        """Erases the tenant's usage rows, or one session's.
+        """Erases the tenant's usage rows and titles, or one session's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +137,11 @@ def add_StatsServiceServicer_to_server(servicer, server):
                     servicer.GetPage,
                     request_deserializer=warmline_dot_v1_dot_stats__pb2.GetPageRequest.FromString,
                     response_serializer=warmline_dot_v1_dot_stats__pb2.GetPageResponse.SerializeToString,
+            ),
+            'RenameConversation': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameConversation,
+                    request_deserializer=warmline_dot_v1_dot_stats__pb2.RenameConversationRequest.FromString,
+                    response_serializer=warmline_dot_v1_dot_stats__pb2.RenameConversationResponse.SerializeToString,
             ),
             'Forget': grpc.unary_unary_rpc_method_handler(
                     servicer.Forget,
@@ -241,6 +258,33 @@ class StatsService:
             '/warmline.v1.StatsService/GetPage',
             warmline_dot_v1_dot_stats__pb2.GetPageRequest.SerializeToString,
             warmline_dot_v1_dot_stats__pb2.GetPageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameConversation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmline.v1.StatsService/RenameConversation',
+            warmline_dot_v1_dot_stats__pb2.RenameConversationRequest.SerializeToString,
+            warmline_dot_v1_dot_stats__pb2.RenameConversationResponse.FromString,
             options,
             channel_credentials,
             insecure,

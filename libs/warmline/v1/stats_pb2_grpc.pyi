@@ -44,8 +44,10 @@ class StatsServiceStub:
     """Lists calls, newest first, for as long as their detail rows are kept."""
     GetPage: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetPageRequest, _stats_pb2.GetPageResponse]
     """Renders the stats page, or its JSON, for the caller's tenant."""
+    RenameConversation: _grpc.UnaryUnaryMultiCallable[_stats_pb2.RenameConversationRequest, _stats_pb2.RenameConversationResponse]
+    """Gives one of the caller's conversations the title that the page shows. It is stored encrypted."""
     Forget: _grpc.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]
-    """Erases the tenant's usage rows, or one session's."""
+    """Erases the tenant's usage rows and titles, or one session's."""
 
 @_typing.type_check_only
 class StatsServiceAsyncStub(StatsServiceStub):
@@ -62,8 +64,10 @@ class StatsServiceAsyncStub(StatsServiceStub):
     """Lists calls, newest first, for as long as their detail rows are kept."""
     GetPage: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetPageRequest, _stats_pb2.GetPageResponse]  # type: ignore[assignment]
     """Renders the stats page, or its JSON, for the caller's tenant."""
+    RenameConversation: _aio.UnaryUnaryMultiCallable[_stats_pb2.RenameConversationRequest, _stats_pb2.RenameConversationResponse]  # type: ignore[assignment]
+    """Gives one of the caller's conversations the title that the page shows. It is stored encrypted."""
     Forget: _aio.UnaryUnaryMultiCallable[_common_pb2.ForgetRequest, _common_pb2.ForgetResponse]  # type: ignore[assignment]
-    """Erases the tenant's usage rows, or one session's."""
+    """Erases the tenant's usage rows and titles, or one session's."""
 
 class StatsServiceServicer(metaclass=_abc_1.ABCMeta):
     """Stores usage in SQL, prices it, adds it up and shows it."""
@@ -103,11 +107,19 @@ class StatsServiceServicer(metaclass=_abc_1.ABCMeta):
         """Renders the stats page, or its JSON, for the caller's tenant."""
 
     @_abc_1.abstractmethod
+    def RenameConversation(
+        self,
+        request: _stats_pb2.RenameConversationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stats_pb2.RenameConversationResponse, _abc.Awaitable[_stats_pb2.RenameConversationResponse]]:
+        """Gives one of the caller's conversations the title that the page shows. It is stored encrypted."""
+
+    @_abc_1.abstractmethod
     def Forget(
         self,
         request: _common_pb2.ForgetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.ForgetResponse, _abc.Awaitable[_common_pb2.ForgetResponse]]:
-        """Erases the tenant's usage rows, or one session's."""
+        """Erases the tenant's usage rows and titles, or one session's."""
 
 def add_StatsServiceServicer_to_server(servicer: StatsServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -12,11 +12,13 @@ from warmline_assembler.conversations.clients import occasion_of
 from warmline_assembler.conversations.records import Conversation
 from warmline_assembler.layout.block_map import block_map
 from warmline_assembler.learning.feedback import Receipt
+from warmline_assembler.learning.remedies import after_expiry
 from warmline_assembler.learning.verdicts import Expectation, cause_of_miss
 from warmline_assembler.markers.draft import Draft
 from warmline_assembler.markers.entries import Forecast
 from warmline_assembler.markers.slots import Markers, markable_by, own_markers
 
+_MOST_MOVED = 32
 _FAN_OUT_TOKENS = 2048  # Below this, waiting for another request's write costs more than it saves.
 _IMPLICIT_LOOKBACK = 20  # Without breakpoints, the provider tries the ends of this many earlier messages.
 
@@ -37,6 +39,7 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
         backend=conversation.served_by if pb.TTL_1H in added.values() else "",
         blocks=block_map(draft, markers),
         edits=done,
+        moved=layout.moved[:_MOST_MOVED],
         session=conversation.session,
         opening_hash=opening,
         added_ttl=max(added.values()) if is_marked and added else pb.TTL_NONE,
@@ -134,6 +137,7 @@ def _receipt(draft: Draft, expected: Forecast, opening: str, *, is_marked: bool)
             lacks_markers=not can_mark and turn.rules.profile.takes_markers,
             was_withheld=can_mark and not is_marked,
             min_tokens=turn.rules.profile.min_tokens,
+            remedy=after_expiry(turn, earlier, expected.usage) if cause == pb.VERDICT_EXPIRED else None,
         ),
     )
 

@@ -82,6 +82,7 @@ class Attempt:
     credentials: dict[str, str]
     translation: Translation
     edits: Sequence[pb.Edit.ValueType]
+    notes: Sequence[Note]  # For this turn only.
     pin: str
     is_edited: bool
     is_streamed: bool
@@ -148,6 +149,7 @@ def make_attempt(
         credentials_for(request.caller, request.headers, target, is_translated=spoken.translation.is_needed),
         spoken.translation,
         done,
+        _own_notes(edits, prompt.outline, target) if edits.notes else (),
         sent.pin,
         is_edited=not is_own and (bool(done) or prompt is not spoken.own),
         is_streamed=prompt.is_streamed,
@@ -170,6 +172,12 @@ def _without_layout(request: Request, choice: Choice, summary: pb.AppliedSummary
     notes = [Note(text)] if (text := labelled(*request.volatile)) else []
     place = outline.note_place(user_after_tool=target.profile.user_after_tool)
     return with_notes(with_system_added(edits, outline, [summary.text]), outline, place, notes)
+
+
+def _own_notes(edits: Edits, outline: Outline, target: Target) -> Sequence[Note]:
+    """Any others are earlier turns', put back."""
+    place = outline.note_place(user_after_tool=target.profile.user_after_tool)
+    return () if place is None else edits.notes.get(place, ())
 
 
 def _marked_share(outline: Outline) -> float | None:

@@ -18,6 +18,7 @@ from warmline_router.context.window import Windows
 from warmline_router.peers import Peers
 from warmline_router.reporting import accounting
 from warmline_router.reporting.outbox import Outbox
+from warmline_router.reporting.recent_turns import RecentTurns
 from warmline_router.reporting.server_metrics import ServerMetrics
 from warmline_router.request import Parts, Request
 from warmline_router.routing.choices import Routing
@@ -39,6 +40,7 @@ class Pipeline:
         self.recall, self.windows = Recall(runtime), Windows(runtime, self.summaries, self.layouts)
         self.server_metrics = ServerMetrics(runtime.client)
         runtime.follow_settings(lambda _: self.server_metrics.watch(self.upstreams))
+        self.recent_turns = RecentTurns(runtime)
         self._answers = StoredAnswers(runtime, peers.answers, self.outbox)
         self._idle = IdleRequests(runtime, self.layouts, self.summaries, self.sender, self.outbox)
 
@@ -128,6 +130,7 @@ class Pipeline:
         if attempt.target.self_hosted:
             self.server_metrics.servers.add(attempt.target.upstream)
         observed = await self.layouts.observe(attempt, result)
+        self.recent_turns.add(attempt)
         self.outbox.add(accounting.report(attempt, result, observed, stored.missed_layers))
         if result.status == 200:
             self._idle.follow(attempt, observed)

@@ -19,8 +19,10 @@ from warmline_stats.pages.view import NAME_FILTERS, View
 from warmline_stats.usage import report
 from warmline_stats.usage.entries import Entry, as_name, entry_of
 from warmline_stats.usage.ledger import Ledger
+from warmline_stats.usage.new_keys import NewKeys
 from warmline_stats.usage.reader import Reader, Selection
 from warmline_stats.usage.tiers import DAY, END_OF_TIME, floor
+from warmline_stats.usage.titles import Titles
 
 T = TypeVar("T")
 
@@ -34,7 +36,8 @@ class Stats:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
-        self._ledger = Ledger(runtime.database)
+        self._ledger, self._titles = Ledger(runtime.database), Titles(runtime)
+        self._new_keys = NewKeys(self._ledger)
         self._readers = asyncio.Semaphore(_READERS)
         runtime.sweep_every(_EXPIRE_EVERY_SECONDS, self.expire)
 
@@ -55,6 +58,7 @@ class Stats:
                 for record, scope in zip(request.records, scopes, strict=True)
                 if not is_erased(scope, record.session)
             ]
+            self._new_keys.announce(connection, {entry.tenant for entry in entries})
             return self._ledger.append(connection, entries) if entries else []
 
         if request.records:
@@ -68,14 +72,21 @@ class Stats:
         return await self._read(request.filter, caller, partial(report.requests, request=request))
 
     async def get_page(self, request: pb.GetPageRequest, caller: Caller) -> pb.GetPageResponse:
-        from warmline_stats.pages import page  # Jinja2 is slow to import, and not needed to start.
+        from warmline_stats.pages import page, screens  # Jinja2 is slow to import, and not needed to start.
 
         view = View.of(request.query, self._runtime.clock.now(), caller)
-        stats = await self.get_stats(view.stats_request(), caller)
-        recent = pb.ListRequestsResponse()
-        if stats.layers:
-            recent = await self.list_requests(view.list_request(), caller)
-        return (page.as_json if request.json else page.as_html)(view, stats, recent)
+        if request.status:
+            return page.as_html("problem", view, request)
+        if request.json:
+            return page.as_json(*await self._read(view.filter(), caller, partial(screens.figures, view)))
+        content = await self._read(view.filter(), caller, partial(screens.BY_NAME[view.screen], view))
+        return page.as_html(view.screen, view, request, given_title=await self._titles.of(caller), **content)
+
+    async def rename_conversation(
+        self, request: pb.RenameConversationRequest, caller: Caller
+    ) -> pb.RenameConversationResponse:
+        await self._titles.set(caller, request.session, request.title)
+        return pb.RenameConversationResponse()
 
     async def forget(self, request: ForgetRequest, caller: Caller) -> ForgetResponse:
         tenant, session = as_name(caller.tenant), as_name(request.session)
@@ -85,7 +96,7 @@ class Stats:
             erased += count
         if not session:
             await self._database.run(partial(self._ledger.forget_totals, tenant=tenant))
-        return ForgetResponse(records=erased)
+        return ForgetResponse(records=erased + await self._titles.erase(caller.tenant, session))
 
     async def expire(self, most_calls: int = _MOST_CALLS) -> None:
         now_ms, detail_days = int(self._runtime.clock.now() * 1000), self._runtime.settings.stats.detail_days

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from warmline.prompt.blocks import fingerprint
+from warmline.prompt.blocks import fingerprint, tokens_of
 from warmline.prompt.edits import Edits, edited, with_notes, with_system_added
 from warmline.prompt.notes import RECALLED_TAG, Note, labelled
 from warmline.prompt.outline import Outline
@@ -41,6 +41,7 @@ class Layout:
     prompt: Outline  # As those edits leave it, once all steps have run.
     notes: list[Note] = field(default_factory=list)
     done: list[pb.Edit.ValueType] = field(default_factory=list)
+    moved: list[pb.MovedText] = field(default_factory=list)
     persona: bytes = b""  # A fingerprint of the system text that stays.
     daily: str = ""
     summary: pb.AppliedSummary = field(default_factory=pb.AppliedSummary)
@@ -109,6 +110,7 @@ def move_units(layout: Layout) -> None:
         layout.done.append(pb.EDIT_MOVED_SYSTEM_LINES if has_moved else pb.EDIT_RESPELT_SYSTEM)
     if result.moved:
         layout.notes.append(_note_from_system(turn, result.text))
+        layout.moved += [_sized(each.text, *each.kinds) for each in result.moved]
 
 
 def place_volatile(layout: Layout) -> None:
@@ -116,6 +118,7 @@ def place_volatile(layout: Layout) -> None:
     if not (turn.tagged or turn.typed):
         return
     layout.done.append(pb.EDIT_PLACED_VOLATILE)
+    layout.moved += [_sized(text, "tagged") for text in turn.tagged]
     if turn.rules.system_notes and not turn.classic:
         notes = [_note_from_system(turn, *turn.tagged), Note(labelled(*turn.typed))]
     else:
@@ -239,6 +242,10 @@ def _notes_would_pile_up(turn: LayoutInput, past: Past) -> bool:
     if turn.rules.scoped_notes or not turn.rules.profile.binds_thinking:
         return False
     return bool(turn.signatures) or (past.history.last_reply < 0 and turn.prompt.traits.thinks)
+
+
+def _sized(text: str, *kinds: str) -> pb.MovedText:
+    return pb.MovedText(kinds=dict.fromkeys(kinds), tokens=tokens_of(text))
 
 
 def _note_from_system(turn: LayoutInput, *texts: str) -> Note:

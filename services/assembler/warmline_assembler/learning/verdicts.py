@@ -9,6 +9,7 @@ from warmline.v1.assembler_pb2 import ObserveResponse
 from warmline_assembler.conversations.memory import Past
 from warmline_assembler.conversations.records import Conversation, unpack
 from warmline_assembler.layout_input import LayoutInput
+from warmline_assembler.learning.remedies import Remedy, last_entry
 
 _SUMMARY = "the summary (BP3)"
 # What a conversation's `shape` holds a hash of, in the order in which a change loses the cache.
@@ -27,6 +28,7 @@ class Expectation(msgspec.Struct, frozen=True, omit_defaults=True):
     lacks_markers: bool = False  # The model caches only what is marked, and this mode marks nothing.
     was_withheld: bool = False  # Markers were allowed, and none was placed.
     min_tokens: int = 0
+    remedy: Remedy | None = None
 
 
 def cause_of_miss(
@@ -49,11 +51,7 @@ def _difference(
     changed = next(
         (name for name, old, new in zip(SHAPE, earlier.shape, now.shape, strict=False) if old != new), ""
     )
-    entry = max(
-        (each for each in earlier.entries if each.used_at >= earlier.seen_at),
-        key=lambda each: each.blocks,
-        default=None,
-    )
+    entry = last_entry(earlier)
     has_expired = entry is not None and entry.expires_at <= turn.now
     may_blame_history = not (changed or (has_expired and turn.request.holds_from_here))
     if may_blame_history and _has_slid(past, earlier):
@@ -94,7 +92,10 @@ def judge(expected: Expectation, usage: pb.Usage) -> ObserveResponse:
     if not read and expected.reads:
         return ObserveResponse(verdict=pb.VERDICT_ROUTING_DRIFT, missed_tokens=missed)
     if expected.cause != pb.VERDICT_BUILDING:
-        return ObserveResponse(verdict=expected.cause, detail=expected.detail, missed_tokens=missed)
+        remedy = pb.Remedy(**expected.remedy._asdict()) if expected.remedy else None
+        return ObserveResponse(
+            verdict=expected.cause, detail=expected.detail, missed_tokens=missed, remedy=remedy
+        )
     if read:
         return ObserveResponse(verdict=pb.VERDICT_HIT)
     return ObserveResponse(

@@ -1,7 +1,6 @@
 """The HTTP endpoints, as plain ASGI."""
 
 import asyncio
-import base64
 import logging
 import re
 from contextlib import aclosing, suppress
@@ -9,25 +8,26 @@ from urllib.parse import parse_qsl, quote
 
 from warmline import asgi
 from warmline.asgi import Message, Probes, Receive, Send
-from warmline.auth import CREDENTIAL_HEADERS, Caller
+from warmline.auth import Caller
 from warmline.dialects import Dialect, dialect_at, dialect_with
-from warmline.errors import NotFound, RateLimited, Unauthenticated, WarmlineError
-from warmline.v1.stats_pb2 import GetPageRequest
+from warmline.errors import NotFound, RateLimited, WarmlineError
 from warmline_router.http import browsers
-from warmline_router.http.bodies import chunks_of, is_large_upload, read_body
+from warmline_router.http.bodies import chunks_of, is_large_upload, read_body, read_form
 from warmline_router.http.options import options_from
+from warmline_router.http.pages import BASIC_CHALLENGE, Pages
 from warmline_router.http.recorder import Recorder, recorded_path
 from warmline_router.http.side_calls import SideCalls
+from warmline_router.http.sign_in import with_basic_as_a_key
 from warmline_router.request import Parts, Request, Response
 from warmline_router.service import Router
 
 log = logging.getLogger(__name__)
 
-_PAGES = ("", "/cache-stats", "/cache-stats.json", "/metrics")
+_STATS_PAGE = "/cache-stats"
+_PAGES = ("", _STATS_PAGE, "/cache-stats.json", "/metrics")
 # Clients add /v1 to a base that may already end in it.
 _BASE = re.compile(r"(/to/(?P<upstream>[^/]+))?(/api(?=/v1/))?(/v1(?=/|$))*(/v1beta/openai(?=/))?")
 _VERSION = re.compile(r"/v1(alpha|beta)?(?=/)")
-_CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
 
 
 class HttpApp:
@@ -35,6 +35,7 @@ class HttpApp:
         self._router, self._probes = router, probes or Probes()
         self._settings, self._gate = router.runtime.settings, router.runtime.gate
         self._side_calls = SideCalls(router.pipeline, router.runtime)
+        self._pages = Pages(router)
         self._recorder = Recorder(router.runtime, self._settings.record) if self._settings.record else None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -57,7 +58,7 @@ class HttpApp:
             client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
             if scope["method"] == "OPTIONS":
                 await client.send(Response(200, browsers.preflight(headers), b""))
-            elif path in _PAGES and scope["method"] in ("GET", "HEAD"):
+            elif path == _STATS_PAGE or (path in _PAGES and scope["method"] in ("GET", "HEAD")):
                 await self._show(scope, path, headers, client)
             else:
                 caller = await self._gate.identify(headers)
@@ -66,7 +67,10 @@ class HttpApp:
         except Exception as error:
             if client.has_started:
                 raise  # The server then breaks the connection, which is all that is left to say.
-            await client.send(_error_response(error, dialect, is_page=path in _PAGES))
+            if path == _STATS_PAGE or (headers.get("sec-fetch-mode") == "navigate" and path not in _PAGES):
+                await client.send(await self._pages.problem(_shown(error)))
+            else:
+                await client.send(_error_response(_shown(error), dialect, is_page=path in _PAGES))
         return None
 
     async def _proxy(
@@ -96,6 +100,7 @@ class HttpApp:
         elif method == "POST" and is_ours:
             if self._recorder:
                 self._recorder.add(recorded_path(request), headers, body)
+            client.extra_headers["x-warmline-request-id"] = request.id
             await client.relay(self._router.answer(request))
         elif method == "GET" and request.resource == "/models":
             await client.relay(self._side_calls.models(request))
@@ -107,29 +112,19 @@ class HttpApp:
     async def _show(self, scope: Message, path: str, headers: dict[str, str], client: "_Client") -> None:
         if not path:  # Also answers the probe that some clients send to a base address.
             is_browser = "text/html" in headers.get("accept", "")
-            return await client.send(Response(302 if is_browser else 200, {"location": "/cache-stats"}, b""))
+            return await client.send(Response(302 if is_browser else 200, {"location": _STATS_PAGE}, b""))
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
-        caller = await self._viewer(headers, path, must_log_in=query.pop("login", None) is not None)
         if path == "/metrics":
+            await self._gate.identify(with_basic_as_a_key(headers), for_metrics=True)
             await self._router.pipeline.server_metrics.refresh()
             return await self._probes({"path": path}, client.receive, client.send_message)
-        await self._router.pipeline.outbox.flush()
-        wanted = GetPageRequest(json=path.endswith(".json"), query=query)
-        page = await self._router.services.stats.get_page(wanted, caller.through_service())
-        return await client.send(Response(200, dict(page.headers), page.body))
-
-    async def _viewer(self, headers: dict[str, str], path: str, *, must_log_in: bool) -> Caller:
-        """Only pages take Basic: a browser adds it by itself, so it must never be able to spend."""
-        scheme, _, encoded = headers.get("authorization", "").partition(" ")
-        if must_log_in and not scheme:
-            raise Unauthenticated("log in with your key as the password")
-        if scheme.lower() == "basic":
-            try:
-                name, _, password = base64.b64decode(encoded).decode().partition(":")
-            except ValueError:
-                raise Unauthenticated("authorization: not valid Basic credentials") from None
-            headers = headers | dict.fromkeys(CREDENTIAL_HEADERS, password or name)
-        return await self._gate.identify(headers, for_metrics=path == "/metrics")
+        if path != _STATS_PAGE:
+            return await client.send(await self._pages.as_json(query, headers))
+        form, client.extra_headers = None, {}  # It holds users' words, so no other site may read it.
+        if scope["method"] == "POST":
+            browsers.admit_form(headers)
+            form = await read_form(client.receive, headers)
+        return await client.send(await self._pages.answer(query, headers, form))
 
 
 class _Client:
@@ -139,7 +134,7 @@ class _Client:
         self.has_started = False
 
     async def send(self, response: Response) -> None:
-        self.has_started, headers = True, response.headers | self.extra_headers
+        self.has_started, headers = True, self.extra_headers | response.headers
         if not self._probes.ready:  # The client then reconnects, to a replica that is staying.
             headers["connection"] = "close"
         if response.body is None:
@@ -181,11 +176,16 @@ def _may_be_the_providers(path: str, scope: Message) -> bool:
     return bool(looks_like_an_api) and path not in _PAGES and ".." not in path
 
 
-def _error_response(error: Exception, dialect: Dialect, *, is_page: bool) -> Response:
-    if not isinstance(error, WarmlineError):
-        log.error("A request failed", exc_info=error)
-        error = WarmlineError("an internal error was logged")
-    headers = {"content-type": "application/json"} | (_CHALLENGE if is_page and error.status == 401 else {})
+def _shown(error: Exception) -> WarmlineError:
+    if isinstance(error, WarmlineError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return WarmlineError("an internal error was logged")
+
+
+def _error_response(error: WarmlineError, dialect: Dialect, *, is_page: bool) -> Response:
+    challenge = BASIC_CHALLENGE if is_page and error.status == 401 else {}
+    headers = {"content-type": "application/json"} | challenge
     if isinstance(error, RateLimited):
         headers["retry-after"] = str(error.retry_after)
     return Response(error.status, headers, dialect.error_body(error.status, str(error)))

@@ -5,6 +5,7 @@ import gzip
 import io
 import zlib
 from collections.abc import AsyncIterator, Mapping
+from urllib.parse import parse_qsl
 
 import zstandard
 
@@ -12,7 +13,8 @@ from warmline.asgi import Receive
 from warmline.errors import InvalidRequest, TooLarge
 from warmline.settings import MAX_BODY_BYTES
 
-_TOO_LARGE = "the request is larger than 32 MB"
+_LARGEST_FORM = 1 << 20
+_FORM_SECONDS = 30
 
 
 def is_large_upload(headers: Mapping[str, str]) -> bool:
@@ -33,21 +35,34 @@ async def chunks_of(receive: Receive) -> AsyncIterator[bytes]:
 
 
 async def read_body(receive: Receive, headers: Mapping[str, str], timeout: float) -> bytes:
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise TooLarge(_TOO_LARGE)
+    body = await _read(receive, headers, timeout, MAX_BODY_BYTES)
+    if (encoding := headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
+        body = await asyncio.to_thread(_decompressed, body, encoding)
+    return body.removeprefix(b"\xef\xbb\xbf")
+
+
+async def read_form(receive: Receive, headers: Mapping[str, str]) -> dict[str, str]:
+    body = await _read(receive, headers, _FORM_SECONDS, _LARGEST_FORM)
+    return dict(parse_qsl(body.decode(errors="replace")))
+
+
+async def _read(receive: Receive, headers: Mapping[str, str], timeout: float, limit: int) -> bytes:
+    if int(headers.get("content-length", 0)) > limit:
+        raise _larger_than(limit)
     parts, size = [], 0
     try:
         async with asyncio.timeout(timeout):
             async for part in chunks_of(receive):
                 parts.append(part)
-                if (size := size + len(part)) > MAX_BODY_BYTES:
-                    raise TooLarge(_TOO_LARGE)
+                if (size := size + len(part)) > limit:
+                    raise _larger_than(limit)
     except TimeoutError:
         raise InvalidRequest("the request's body did not arrive in time") from None
-    body = b"".join(parts)
-    if (encoding := headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
-        body = await asyncio.to_thread(_decompressed, body, encoding)
-    return body.removeprefix(b"\xef\xbb\xbf")
+    return b"".join(parts)
+
+
+def _larger_than(limit: int) -> TooLarge:
+    return TooLarge(f"the request is larger than {limit >> 20} MB")
 
 
 def _decompressed(body: bytes, encoding: str) -> bytes:
@@ -65,5 +80,5 @@ def _decompressed(body: bytes, encoding: str) -> bytes:
     except (OSError, EOFError, zlib.error, zstandard.ZstdError):
         raise InvalidRequest(f"the body is not valid {encoding}") from None
     if len(plain) > MAX_BODY_BYTES:
-        raise TooLarge(_TOO_LARGE)
+        raise _larger_than(MAX_BODY_BYTES)
     return plain

@@ -45,6 +45,18 @@ def admit(headers: Mapping[str, str], settings: Settings, *, is_page: bool) -> d
     }
 
 
+def admit_form(headers: Mapping[str, str]) -> None:
+    """Only from our own pages, even where another site may call the API. A script names no sender."""
+    if site := headers.get("sec-fetch-site"):
+        is_ours = site == "same-origin"
+    elif origin := headers.get("origin"):
+        is_ours = origin.lower().partition("://")[2] == headers.get("host", "").lower()
+    else:
+        is_ours = "cookie" not in headers
+    if not is_ours:
+        raise Forbidden("a form is accepted only from this gateway's own page")
+
+
 def preflight(headers: Mapping[str, str]) -> dict[str, str]:
     return {
         "access-control-allow-methods": "GET, POST, DELETE",

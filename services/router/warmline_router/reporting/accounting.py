@@ -10,9 +10,10 @@ from warmline.v1.assembler_pb2 import ObserveResponse
 from warmline.v1.common_pb2 import EDIT_HELD_WINDOW, EDIT_RECALLED_TURNS, VERDICT_HIT, Usage
 from warmline.v1.stats_pb2 import LAYER_KV, Layer, UsageRecord
 from warmline.v1.summarizer_pb2 import ModelCall
-from warmline.verdicts import VERDICTS
+from warmline.verdicts import VERDICTS, remedy_for
 from warmline_router.attempt import Attempt, Result
 from warmline_router.reporting.metrics import HEALED, REQUESTS
+from warmline_router.reporting.verdicts import verdict_on
 from warmline_router.request import Request
 
 log = logging.getLogger("warmline.requests")
@@ -54,10 +55,14 @@ def report(
         record.layer = LAYER_KV
     if estimate := would_be(attempt, outcome.usage):
         record.would_be.CopyFrom(estimate)
+    judged = verdict_on(attempt, result, observed)
+    record.verdict, record.missed_tokens, record.detail = judged.verdict, judged.missed_tokens, judged.detail
+    if judged.HasField("remedy"):
+        record.remedy.CopyFrom(judged.remedy)
     if layout := attempt.sent_layout:
-        record.verdict, record.missed_tokens = observed.verdict, observed.missed_tokens
-        record.detail = "; ".join(filter(None, (observed.detail, attempt.context.answer.withheld)))
+        record.detail = "; ".join(filter(None, (judged.detail, attempt.context.answer.withheld)))
         record.blocks.extend(layout.blocks)
+        record.moved.extend(layout.moved)
         if layout.HasField("rescued_tokens"):
             record.rescued_tokens = layout.rescued_tokens
     held = attempt.request.held.tokens if EDIT_HELD_WINDOW in attempt.edits else 0
@@ -121,10 +126,11 @@ def _reason(attempt: Attempt, record: UsageRecord) -> str:
     if record.HasField("would_be"):
         return f"observed; Warmline would have read about {record.would_be.read_tokens}"
     if not record.verdict:
-        return "bypassed" if attempt.request.is_untouched else "passed through"
-    text = VERDICTS[record.verdict]
-    reason = f"{text.label}: {record.detail}" if record.detail else text.label
-    return f"{reason}. {text.remedy}" if text.remedy and record.verdict != VERDICT_HIT else reason
+        return "passed through"
+    label = VERDICTS[record.verdict].label
+    reason = f"{label}: {record.detail}" if record.detail else label
+    needs_no_advice = record.verdict == VERDICT_HIT or attempt.request.is_untouched
+    return reason if needs_no_advice else f"{reason}. {remedy_for(record)}"
 
 
 def would_be(attempt: Attempt, actual: Usage) -> Usage | None:

@@ -13,14 +13,7 @@ from warmline_stats.usage.accounting import STORED_LAYERS
 _FEWEST_COLUMNS = 24
 _TICK_GAPS = [int(hours * 3600) for hours in (0.5, 1, 2, 3, 6, 12, 24, 48, 96, 168, 336, 672)]
 _THINNEST_SPAN = 0.004  # Any thinner share of a block is the error of its estimate.
-_NARROWEST_BLOCK = 9  # Room for its name.
-_BLOCK_NAMES: dict[int, str] = {
-    common.BLOCK_KIND_BP1: "BP1",
-    common.BLOCK_KIND_BP2: "BP2",
-    common.BLOCK_KIND_BP3: "BP3",
-    common.BLOCK_KIND_BP4: "BP4",
-    common.BLOCK_KIND_VOLATILE: "vol.",
-}
+_NARROWEST_BLOCK = 16  # Room for its name.
 
 
 class Span(NamedTuple):
@@ -30,7 +23,7 @@ class Span(NamedTuple):
 
 
 class BlockBar(NamedTuple):
-    name: str
+    block: common.Block
     tokens: int
     start: float
     width: float
@@ -67,29 +60,28 @@ def block_bars(record: pb.UsageRecord) -> list[BlockBar]:
     blocks = _fitted(record.blocks, prompt, prompt - cached)
     narrowest = min(_NARROWEST_BLOCK, 100 / len(blocks))
     bars, position, left = [], 0.0, 0.0
-    for name, tokens in blocks:
+    for block, tokens in blocks:
         width = narrowest + (100 - narrowest * len(blocks)) * tokens / prompt
         spans = [
             Span(kind, (max(start, position) - position) / tokens * 100, overlap / tokens * 100)
             for kind, start, end in billed
             if (overlap := min(end, position + tokens) - max(start, position)) > tokens * _THINNEST_SPAN
         ]
-        bars.append(BlockBar(name, round(tokens), left, width, spans))
+        bars.append(BlockBar(block, round(tokens), left, width, spans))
         position, left = position + tokens, left + width
     return bars
 
 
-def _fitted(blocks: Sequence[common.Block], prompt: int, plain: int) -> list[tuple[str, float]]:
+def _fitted(blocks: Sequence[common.Block], prompt: int, plain: int) -> list[tuple[common.Block, float]]:
     """Scales the estimates to the real total. A volatile tail is taken from the plain tokens, if any."""
-    named = [(_BLOCK_NAMES.get(block.kind, ""), block.tokens) for block in blocks if block.tokens]
-    if not (total := sum(tokens for _, tokens in named)):
-        return [("", prompt)]
-    *head, (last_name, last_tokens) = named
-    tail = last_tokens * prompt / total
-    if plain and last_name == _BLOCK_NAMES[common.BLOCK_KIND_VOLATILE] and head:
+    if not (total := sum(block.tokens for block in blocks)):
+        return [(common.Block(), prompt)]
+    *head, last = (block for block in blocks if block.tokens)
+    tail = last.tokens * prompt / total
+    if plain and last.kind == common.BLOCK_KIND_VOLATILE and head:
         tail = min(tail, plain)
-    scaled = [(name, tokens * (prompt - tail) / (total - last_tokens)) for name, tokens in head]
-    return [*scaled, (last_name, tail)]
+    scaled = [(block, block.tokens * (prompt - tail) / (total - last.tokens)) for block in head]
+    return [*scaled, (last, tail)]
 
 
 def chart(stats: pb.GetStatsResponse) -> Chart | None:

@@ -16,7 +16,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def document(stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse) -> Json:
-    return as_plain(stats) | {"recent": [as_plain(call) for call in recent.requests]}
+    calls = [as_plain(call) for call in recent.requests]
+    return as_plain(stats) | {"recent": calls, "next_page": recent.next_page_token}
 
 
 def as_plain(message: Message) -> Json:
@@ -51,8 +52,8 @@ def _group_row(by: str, group: pb.Group) -> Json:
 def _call_row(call: pb.PricedCall) -> Json:
     money = as_plain(call)
     record = money.pop("record")
-    for nested in ("usage", "would_be", "blocks"):
-        del record[nested]
+    for left_out in ("usage", "would_be", "blocks", "moved", "remedy", "whole_session"):
+        del record[left_out]
     record["started_at"] = datetime.fromtimestamp(call.record.started_at, UTC).isoformat(timespec="seconds")
     usage = as_plain(call.record.usage)
     del usage["cost_usd"], usage["other_models"]

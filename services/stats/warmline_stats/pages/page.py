@@ -10,9 +10,11 @@ from markupsafe import Markup, escape
 from warmline.jsonio import dumps
 from warmline.models.prices import prompt_tokens, written_tokens
 from warmline.v1 import stats_pb2 as pb
+from warmline.v1.common_pb2 import Verdict
 from warmline_stats.pages import drawing, export, wording
-from warmline_stats.pages.view import NAME_FILTERS, View
-from warmline_stats.usage.names import short_name
+from warmline_stats.pages.view import LISTS, View
+from warmline_stats.usage import new_keys
+from warmline_stats.usage.names import dollars, short_name
 
 _STYLE, _SCRIPT = (
     files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "page.js")
@@ -35,10 +37,10 @@ def _with_code(text: str) -> Markup:
 _HEADERS = {
     "cache-control": "no-store",
     "x-content-type-options": "nosniff",
-    "referrer-policy": "no-referrer",
+    "referrer-policy": "same-origin",  # With none at all, a form's own origin would be hidden too.
     "content-security-policy": (
         f"default-src 'none'; style-src {_source(_STYLE)}; script-src {_source(_SCRIPT)}; "
-        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
 }
 
@@ -54,27 +56,27 @@ _templates.filters.update(
     code=_with_code,
     commas="{:,}".format,
     length_of="{:.2f}%".format,
-    dollars=wording.dollars,
+    dollars=dollars,
+    moment=wording.moment,
+    sentence=lambda text: text[:1].upper() + text[1:],
     money=wording.money,
     percent=wording.percent,
     seconds=wording.seconds,
     counted=wording.counted,
     prompt_tokens=prompt_tokens,
     written_tokens=written_tokens,
-    verdict_name=lambda row: short_name(row.DESCRIPTOR.fields_by_name["verdict"].enum_type, row.verdict),
+    verdict_name=lambda verdict: short_name(Verdict.DESCRIPTOR, verdict),
 )
-_templates.globals.update(wording=wording, drawing=drawing, style=Markup(_STYLE), script=Markup(_SCRIPT))
+_templates.globals.update(wording=wording, drawing=drawing, new_keys=new_keys, pb=pb, LISTS=LISTS)
+_templates.globals.update(style=Markup(_STYLE), script=Markup(_SCRIPT))
 
 
-def as_html(view: View, stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse) -> pb.GetPageResponse:
-    filters = {name: view.query[name] for name in (*NAME_FILTERS, "verdict", "until") if name in view.query}
-    html = _templates.get_template("page.html").render(
-        view=view, filters=filters, stats=stats, recent=recent.requests
-    )
+def as_html(screen: str, view: View, visit: pb.GetPageRequest, **content: object) -> pb.GetPageResponse:
+    html = _templates.get_template(f"{screen}.html").render(screen=screen, view=view, visit=visit, **content)
     return _response(html.encode(), "text/html; charset=utf-8")
 
 
-def as_json(view: View, stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse) -> pb.GetPageResponse:
+def as_json(stats: pb.GetStatsResponse, recent: pb.ListRequestsResponse) -> pb.GetPageResponse:
     return _response(dumps(export.document(stats, recent)), "application/json")
 
 

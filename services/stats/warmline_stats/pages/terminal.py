@@ -24,11 +24,11 @@ def report(
         return
     yield _headline(stats.totals)
     yield from (Text(note, "dim") for note in wording.notes(stats.totals))
-    if misses := wording.misses(stats):
-        rows = ((m.label, f"{m.totals.requests:,}", money(m.totals, "lost_usd"), m.remedy) for m in misses)
-        yield _table(("Miss", ">Requests", ">Lost", "Remedy"), rows)
+    yield Text(wording.WHAT_A_MISS_IS, "dim")
+    if reasons := wording.reasons(stats):
+        yield _table(("Verdict", ">Misses", ">Hits", ">Lost", "Remedy"), map(_reason, reasons))
     yield _table(
-        (view.by.capitalize(), ">Requests", ">Hits", ">Token hits", ">Spent", ">Saved", ">Added"),
+        (view.by.capitalize(), ">Requests", ">Hits", ">Token hits", ">Spent", ">Saved", ">By Warmline"),
         map(_group, stats.groups),
     )
     if stats.more_groups:
@@ -49,6 +49,11 @@ def _headline(totals: pb.Totals) -> Table:
         estimate = " (estimate)" if figure.estimated and figure.value != wording.UNKNOWN else ""
         table.add_row(figure.name, Text(figure.value, "bold", justify="right"), figure.context + estimate)
     return table
+
+
+def _reason(reason: wording.Reason) -> tuple[str, ...]:
+    totals = reason.totals
+    return reason.label, f"{totals.misses:,}", f"{totals.hits:,}", money(totals, "lost_usd"), reason.remedy
 
 
 def _group(group: pb.Group) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 from urllib.parse import urlencode
@@ -17,7 +17,11 @@ from warmline_stats.usage.names import short_names
 
 NAME_FILTERS = ("tenant", "model", "upstream", "session")
 
-_PARAMETERS = ("since", "until", *NAME_FILTERS, "verdict", "by", "limit")
+FILTERS = ("since", "until", *NAME_FILTERS, "verdict")
+LISTS = ("overview", "conversations", "requests")
+
+_FOR_ONE_VISIT = ("page", "request", "done")  # No link carries these along.
+_PARAMETERS = ("show", "conversation", *FILTERS, "by", "limit", *_FOR_ONE_VISIT)
 _SECONDS = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AGO = re.compile(r"(\d+(?:\.\d+)?) ?([mhdw])")
 _UNIX_SECONDS = re.compile(r"0|\d{9,10}(\.\d+)?")
@@ -27,12 +31,27 @@ _UNIX_SECONDS = re.compile(r"0|\d{9,10}(\.\d+)?")
 class View:
     query: Mapping[str, str]
     now: float
+    tenant: str  # The reader's own.
     is_operator: bool
 
     @classmethod
     def of(cls, query: Mapping[str, str], now: float, caller: Caller) -> Self:
         given = {name: query[name] for name in _PARAMETERS if query.get(name)}
-        return cls(given, now, caller.is_operator)
+        return cls(given, now, caller.tenant, caller.is_operator)
+
+    @property
+    def screen(self) -> str:
+        if "conversation" in self.query:
+            return "conversation"
+        shown = self.query.get("show", "requests" if "request" in self.query else "overview").lower()
+        if shown not in LISTS:
+            raise InvalidRequest(f"show must be one of: {', '.join(LISTS)}")
+        return shown
+
+    @property
+    def filters(self) -> dict[str, str]:
+        given = {name: self.query[name] for name in FILTERS if name in self.query}
+        return {name: value for name, value in given.items() if (name, value) != ("since", "all")}
 
     @property
     def by(self) -> str:
@@ -46,6 +65,8 @@ class View:
         return int(text)
 
     def filter(self) -> pb.Filter:
+        if session := self.query.get("conversation"):
+            return pb.Filter(tenant=self.query.get("tenant", ""), session=session)
         names: dict[str, Any] = {name: self.query.get(name) for name in NAME_FILTERS}
         verdict = _choice("verdict", self.query.get("verdict", ""), Verdict.DESCRIPTOR)
         return pb.Filter(since=self._time("since"), until=self._time("until"), verdict=verdict, **names)
@@ -55,11 +76,25 @@ class View:
         return pb.GetStatsRequest(filter=self.filter(), group_by=group_by, limit=self.limit, timeline=True)
 
     def list_request(self) -> pb.ListRequestsRequest:
-        return pb.ListRequestsRequest(filter=self.filter(), page_size=self.limit)
+        token, id = self.query.get("page", ""), self.query.get("request", "").strip()
+        return pb.ListRequestsRequest(
+            filter=self.filter(), page_size=self.limit, page_token=token, request_id=id
+        )
 
     def link(self, **changes: str) -> str:
         """The query string of this view with some parameters changed. An empty value removes one."""
-        return "?" + urlencode({name: value for name, value in {**self.query, **changes}.items() if value})
+        query = {**self.query, **dict.fromkeys(_FOR_ONE_VISIT, ""), **changes}
+        return "?" + urlencode({name: value for name, value in query.items() if value})
+
+    def link_to_list(self, show: str, **changes: str) -> str:
+        """With the same filters."""
+        query = {"show": "" if show == "overview" else show, **self.filters, **changes}
+        return replace(self, query={}).link(**query)
+
+    def link_to_conversation(self, record: pb.UsageRecord) -> str:
+        tenant = record.tenant if self.is_operator else ""
+        session = record.whole_session or record.session
+        return replace(self, query={}).link(conversation=session, tenant=tenant)
 
     def _time(self, name: str) -> float:
         text = self.query.get(name, "all").strip()

@@ -1,14 +1,18 @@
 """Figures and outcomes in words, the same on the page and in the terminal."""
 
+import re
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from warmline.v1 import common_pb2 as common
 from warmline.v1 import stats_pb2 as pb
 from warmline.verdicts import VERDICTS
 from warmline_stats.usage.accounting import STORED_LAYERS, has_failed
+from warmline_stats.usage.names import dollars, short_name
 
 UNKNOWN = "unknown"
+WHAT_A_MISS_IS = "A miss read nothing from a cache. A hit read some or all of its prompt."
 LAYERS: dict[int, str] = {
     pb.LAYER_RESULT: "Result cache",
     pb.LAYER_SEMANTIC: "Semantic cache",
@@ -21,26 +25,60 @@ _PURPOSES: dict[int, str] = {
     common.PURPOSE_SUMMARY: "summary",
     common.PURPOSE_DAILY_DIGEST: "daily digest",
 }
+# An edit that is not listed is called by its own name.
 _EDITS: dict[int, str] = {
-    common.EDIT_ADDED_MARKERS: "added markers",
-    common.EDIT_PINNED: "pinned",
-    common.EDIT_SORTED_TOOLS: "sorted tools",
-    common.EDIT_PLACED_VOLATILE: "placed volatile text",
-    common.EDIT_MOVED_SYSTEM_LINES: "moved changing system lines",
+    common.EDIT_ADDED_MARKERS: "added cache markers",
+    common.EDIT_PINNED: "pinned it to one backend",
+    common.EDIT_SORTED_TOOLS: "sorted the tools",
+    common.EDIT_PLACED_VOLATILE: "put this turn's notes last",
+    common.EDIT_MOVED_SYSTEM_LINES: "moved system text",
     common.EDIT_RESPELT_SYSTEM: "kept the system text's first spelling",
     common.EDIT_ADDED_DAILY: "added the daily text",
-    common.EDIT_APPLIED_SUMMARY: "applied a summary",
     common.EDIT_RECALLED_TURNS: "recalled summarised turns",
     common.EDIT_HELD_WINDOW: "held dropped turns",
-    common.EDIT_REPLAYED_INJECTIONS: "replayed injected text",
-    common.EDIT_DROPPED_THINKING: "dropped thinking",
+    common.EDIT_APPLIED_SUMMARY: "applied the summary",
+    common.EDIT_REPLAYED_INJECTIONS: "put back the notes of earlier turns",
+    common.EDIT_DROPPED_THINKING: "dropped earlier thinking",
 }
+_ROUTINE_EDITS = (common.EDIT_ADDED_MARKERS, common.EDIT_PINNED, common.EDIT_SORTED_TOOLS)
+_KINDS = {"element": "a tagged element", "tagged": "text tagged as volatile", "json": "JSON"} | {
+    kind: f"a {kind}" for kind in ("heading", "list", "table")
+}
+_MACHINE_MADE = re.compile(r"[\da-f]{8}-[\da-f]{4}|(?=[a-z]*\d)[a-z\d]{12}|[\da-f]{12}", re.IGNORECASE)
 _HARMLESS = (
     common.VERDICT_BUILDING,
     common.VERDICT_UNDER_MINIMUM,
     common.VERDICT_NOT_WORTH_WRITING,
     common.VERDICT_SUMMARISED,
+    common.VERDICT_OBSERVED,
+    common.VERDICT_BYPASSED,
 )
+
+
+class BlockName(NamedTuple):
+    short: str
+    plain: str
+    in_full: str
+
+
+BLOCKS: dict[int, BlockName] = {
+    common.BLOCK_KIND_UNSPECIFIED: BlockName("", "", "The whole prompt"),
+    common.BLOCK_KIND_BP1: BlockName("BP1", "System", "Tools and system text (BP1)"),
+    common.BLOCK_KIND_BP2: BlockName("BP2", "Daily", "Daily text (BP2)"),
+    common.BLOCK_KIND_BP3: BlockName("BP3", "Summary", "Summary (BP3)"),
+    common.BLOCK_KIND_BP4: BlockName("BP4", "History", "History (BP4)"),
+    common.BLOCK_KIND_VOLATILE: BlockName("Notes", "Notes", "Notes for this turn only"),
+}
+MARKERS: dict[int, str] = {common.TTL_5M: "5 min", common.TTL_1H: "1 hour"}
+
+
+class Reason(NamedTuple):
+    """Why some requests missed, or read less than they could have."""
+
+    verdict: "common.Verdict.ValueType"
+    label: str
+    remedy: str
+    totals: pb.Totals
 
 
 class Figure(NamedTuple):
@@ -57,15 +95,6 @@ class Outcome(NamedTuple):
 
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)
-
-
-def dollars(usd: float) -> str:
-    size = abs(usd)
-    if 0 < size < 0.00005:
-        return "≈$0"
-    digits = 0 if size >= 1000 else 2 if size >= 0.995 or not size else 3 if size >= 0.01 else 4
-    text = f"{'−' if usd < 0 else ''}${size:,.{digits}f}"
-    return text.removesuffix("0") if digits > 2 else text
 
 
 def money(message: Any, field: str) -> str:
@@ -87,7 +116,18 @@ def seconds(message: Any, field: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def moment(at: float, pattern: str = "%b %d, %H:%M") -> str:
+    return datetime.fromtimestamp(at, UTC).strftime(pattern)
+
+
+def default_title(first: pb.UsageRecord) -> str:
+    """The client's name for a conversation, if a person could have chosen it."""
+    if not _MACHINE_MADE.search(first.session):
+        return first.session
+    return f"{first.model.rpartition('/')[2]}, {moment(first.started_at)} ({first.session[-4:]})"
 
 
 def ago(elapsed: float) -> str:
@@ -101,13 +141,13 @@ def headline(totals: pb.Totals) -> list[Figure]:
     estimated = bool(totals.estimated_calls)
     saving_rate = f"{percent(totals, 'saving_rate')} of the uncached price"
     ours = Figure(
-        "Added by Warmline",
+        "Saved thanks to Warmline",
         money(totals, "added_usd"),
-        "beyond going direct",
+        "the part that going direct would not save",
         estimated or bool(totals.estimated_added_calls),
     )
     if totals.HasField("estimated_would_add_usd") and not totals.added_usd:
-        ours = Figure("Warmline would add", money(totals, "estimated_would_add_usd"), "only observing", True)
+        ours = Figure("Warmline would save", money(totals, "estimated_would_add_usd"), "only observing", True)
     return [
         Figure(
             "Saved by caching",
@@ -118,9 +158,9 @@ def headline(totals: pb.Totals) -> list[Figure]:
         ours,
         Figure("Spent", money(totals, "cost_usd"), f"on {counted(totals.requests, 'request')}", estimated),
         Figure(
-            "Token hit rate",
+            "Read from cache",
             percent(totals, "token_hit_rate"),
-            f"requests that hit: {percent(totals, 'request_hit_rate')}",
+            f"{counted(totals.hits, 'hit')}, {counted(totals.misses, 'miss')}",
         ),
         Figure(
             "First token on a hit",
@@ -142,7 +182,7 @@ def notes(totals: pb.Totals) -> Iterator[str]:
         yield f"Summaries shortened prompts by an estimated {saving}, which is not counted above."
     if totals.HasField("estimated_would_add_usd") and totals.added_usd:
         saving = money(totals, "estimated_would_add_usd")
-        yield f"On requests that it only observed, Warmline would have added an estimated {saving}."
+        yield f"On requests that it only observed, Warmline would have saved an estimated {saving} more."
     if totals.estimated_calls:
         yield (
             f"Money is an estimate for {counted(totals.estimated_calls, 'call')}, such as those at list "
@@ -159,29 +199,66 @@ def notes(totals: pb.Totals) -> Iterator[str]:
         yield f"{counted(totals.failed_calls, 'call')} failed."
 
 
-def misses(stats: pb.GetStatsResponse) -> list[pb.VerdictTotals]:
-    return [row for row in stats.verdicts if row.verdict != common.VERDICT_HIT]
+def reasons(stats: pb.GetStatsResponse) -> list[Reason]:
+    """Their misses add up to the total's."""
+    rows = [
+        Reason(row.verdict, row.label, row.remedy, row.totals)
+        for row in stats.verdicts
+        if row.totals.misses or row.verdict not in (common.VERDICT_HIT, common.VERDICT_FAILED)
+    ]
+    if unjudged := stats.totals.misses - sum(row.totals.misses for row in rows):
+        totals = pb.Totals(requests=unjudged, misses=unjudged)
+        rows.append(Reason(common.VERDICT_UNSPECIFIED, *VERDICTS[common.VERDICT_UNSPECIFIED], totals))
+    return rows
+
+
+def outcomes(totals: pb.Totals) -> str:
+    unknown = totals.requests - totals.misses - totals.hits
+    known = [counted(count, noun) for count, noun in ((totals.hits, "hit"), (totals.misses, "miss")) if count]
+    return ", ".join(known + [f"{unknown:,} without cache figures"] * bool(unknown))
 
 
 def outcome(record: pb.UsageRecord) -> Outcome:
-    if has_failed(record):
-        return Outcome(f"failed, {record.status}" if record.status else "failed", "bad")
+    if has_failed(record) or record.verdict == common.VERDICT_FAILED:
+        return Outcome(f"failed, {record.status}" if record.status >= 300 else "failed", "bad")
     if record.purpose:
         return Outcome(_PURPOSES.get(record.purpose, "gateway call"), "quiet")
     if record.layer in STORED_LAYERS:
         return Outcome(LAYERS[record.layer].lower(), "good")
-    if record.HasField("would_be"):
-        return Outcome("observed", "quiet")
-    if record.verdict == common.VERDICT_HIT or (not record.verdict and record.usage.read_tokens):
+    verdict, is_hit = record.verdict, bool(record.usage.read_tokens)
+    if not verdict and record.HasField("would_be"):  # As the first release recorded it.
+        verdict = common.VERDICT_OBSERVED
+    if is_hit and verdict in (common.VERDICT_HIT, common.VERDICT_UNSPECIFIED):
         return Outcome("hit", "good")
-    if not record.verdict or record.verdict not in VERDICTS:
-        return Outcome("broken off" if record.partial else "not judged", "quiet")
-    return Outcome(VERDICTS[record.verdict].label, "quiet" if record.verdict in _HARMLESS else "bad")
+    result = "hit, " if is_hit else "miss, " if record.usage.cache_reported else ""
+    if not verdict or verdict not in VERDICTS:
+        return Outcome("broken off" if record.partial else result + "not judged", "quiet")
+    return Outcome(result + VERDICTS[verdict].label, "quiet" if verdict in _HARMLESS else "bad")
 
 
-def changes(record: pb.UsageRecord) -> str:
-    if record.purpose:
-        return "Warmline's own call"
-    if record.layer in STORED_LAYERS:
-        return "answered from storage"
-    return ", ".join(_EDITS.get(edit, "edited") for edit in record.edits) or "left as it was"
+def changes(record: pb.UsageRecord, *, routine: bool = True) -> list[str]:
+    """What Warmline did. `routine` edits leave the words as they were."""
+    return [
+        _EDITS.get(edit) or short_name(common.Edit.DESCRIPTOR, edit).replace("_", " ")
+        for edit in record.edits
+        if routine or edit not in _ROUTINE_EDITS
+    ]
+
+
+def has_notes(record: pb.UsageRecord) -> bool:
+    return any(block.kind == common.BLOCK_KIND_VOLATILE for block in record.blocks)
+
+
+def sizes(record: pb.UsageRecord) -> list[str]:
+    """How much text was moved, added or left out."""
+    amounts = [
+        *((f"Moved behind the history: {_kinds(text)}", text.tokens) for text in record.moved),
+        ("Recalled word for word: summarised turns", record.recalled_tokens),
+        ("Held: turns that the client had dropped", record.held_tokens),
+        ("Spared by the summary: older turns", record.tokens_saved_by_summary),
+    ]
+    return [f"{what}, about {counted(tokens, 'token')}." for what, tokens in amounts if tokens]
+
+
+def _kinds(text: common.MovedText) -> str:
+    return " and ".join(_KINDS.get(kind, kind) for kind in text.kinds)

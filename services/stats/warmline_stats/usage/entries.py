@@ -12,9 +12,10 @@ from warmline_stats.usage.tally import Tally
 from warmline_stats.usage.tiers import END_OF_TIME
 
 _LONGEST_NAME = 128
+_LONGEST_SESSION = 1024
 _LONGEST_DETAIL = 500
 _LONGEST_LIST = 32
-_LARGEST_USAGE = 4096
+_LARGEST_PART = 4096  # In bytes.
 _LARGEST = 1e12  # Far beyond any real count, charge or wait, and small enough to add up.
 _AMOUNTS = (
     "missed_tokens",
@@ -54,6 +55,8 @@ def entry_of(sent: UsageRecord, tenant: str, now: float, prices: PriceList) -> E
     record.model = model = as_name(sent.model)
     record.upstream = upstream = as_name(sent.upstream)
     record.session = session = as_name(sent.session)
+    is_shortened = session != sent.session and len(sent.session) <= _LONGEST_SESSION
+    record.whole_session = sent.session if is_shortened else ""
     record.detail = sent.detail[:_LONGEST_DETAIL]
     record.started_at = started_at = sent.started_at or now
     missed_layers = sum({1 << layer for layer in sent.missed_layers if layer in STORED_LAYERS})
@@ -87,8 +90,11 @@ def _check(record: UsageRecord) -> None:
         raise InvalidRequest("started_at must be in Unix seconds")
     if record.layer not in _LAYERS:
         raise InvalidRequest("layer is not a known layer")
-    if max(len(record.blocks), len(record.edits), len(record.missed_layers)) > _LONGEST_LIST:
-        raise InvalidRequest(f"blocks, edits and missed_layers hold at most {_LONGEST_LIST} items")
+    if max(map(len, (record.blocks, record.edits, record.missed_layers, record.moved))) > _LONGEST_LIST:
+        raise InvalidRequest(f"blocks, edits, missed_layers and moved hold at most {_LONGEST_LIST} items")
+    if sum(part.ByteSize() for part in (record.remedy, *record.moved)) > _LARGEST_PART:
+        raise InvalidRequest(f"remedy and moved hold at most {_LARGEST_PART} bytes")
+    _check_amount("remedy.saved_share", record.remedy.saved_share)
     _check_usage(record.usage)
     _check_usage(record.would_be)
     for name in _AMOUNTS:
@@ -98,8 +104,8 @@ def _check(record: UsageRecord) -> None:
 
 
 def _check_usage(usage: Usage) -> None:
-    if usage.ByteSize() > _LARGEST_USAGE:
-        raise InvalidRequest(f"a usage holds at most {_LARGEST_USAGE} bytes")
+    if usage.ByteSize() > _LARGEST_PART:
+        raise InvalidRequest(f"a usage holds at most {_LARGEST_PART} bytes")
     for field, value in usage.ListFields():
         if isinstance(value, int | float):
             _check_amount(field.name, value)

@@ -1,4 +1,4 @@
-"""The short names of enum values, as JSON, CSV, metrics and addresses spell them."""
+"""How enum values and amounts are spelt, in JSON, CSV, metrics, addresses and advice."""
 
 from functools import cache
 
@@ -16,3 +16,12 @@ def short_names(enum: EnumDescriptor) -> dict[int, str]:
 
 def short_name(enum: EnumDescriptor, number: int) -> str:
     return short_names(enum).get(number, "unknown")
+
+
+def dollars(usd: float) -> str:
+    size = abs(usd)
+    if 0 < size < 0.00005:
+        return "≈$0"
+    digits = 0 if size >= 1000 else 2 if size >= 0.995 or not size else 3 if size >= 0.01 else 4
+    text = f"{'−' if usd < 0 else ''}${size:,.{digits}f}"
+    return text.removesuffix("0") if digits > 2 else text

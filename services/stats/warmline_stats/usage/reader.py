@@ -15,6 +15,15 @@ from warmline_stats.usage.tiers import DAY, Piece
 Key = tuple[Any, ...]
 
 _SESSION_HOURS_SEARCHED = 20_000
+_OF_SESSION = (
+    sa.select(calls.c.record)
+    .where(calls.c.session == sa.bindparam("session"), calls.c.tenant == sa.bindparam("tenant"))
+    .limit(1)
+)
+_ENDS = sa.select(
+    _OF_SESSION.order_by(calls.c.time_ms, calls.c.id).scalar_subquery(),
+    _OF_SESSION.order_by(calls.c.time_ms.desc(), calls.c.id.desc()).scalar_subquery(),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +52,14 @@ class Reader:
     def only(self, key: str, values: Sequence[str]) -> Self:
         return replace(self, selection=replace(self.selection, among={**self.selection.among, key: values}))
 
+    def until(self, time_ms: int) -> Self:
+        return replace(self, selection=replace(self.selection, until_ms=time_ms))
+
+    def of_all_time(self, tenant: str | None) -> Self:
+        """Without any filter, but for a tenant."""
+        among = {} if tenant is None else {"tenant": [tenant]}
+        return replace(self, selection=Selection(0, tiers.END_OF_TIME, among))
+
     def sums(self, *keys: str) -> dict[Key, Tally]:
         return {key: added_up(parts) for key, parts in self._parts(keys, Tally._fields).items()}
 
@@ -53,12 +70,20 @@ class Reader:
             for (start,), parts in sorted(self._parts((), measures, step_ms).items())
         }
 
-    def busiest(self, key: str) -> list[str]:
+    def busiest(self, key: str) -> list[Any]:
         counts = {
             value: sum(count for (count,) in parts)
             for (value,), parts in self._parts((key,), ("calls",)).items()
         }
         return sorted(counts, key=lambda value: (-counts[value], value))
+
+    def combinations(self, *keys: str) -> list[Key]:
+        """The values that these keys have together."""
+        return list(self._parts(keys, ("calls",)))
+
+    def ends(self, tenant: str, session: str) -> Sequence[bytes | None]:
+        """The records of a session's first and last call, whatever the filter."""
+        return self.connection.execute(_ENDS, {"tenant": tenant, "session": session}).one()
 
     def extent(self, step_ms: int) -> tuple[int, int]:
         """From the start of the first step that has calls to the end of the last one."""

@@ -9,8 +9,10 @@ import sqlalchemy as sa
 
 from warmline.errors import InvalidRequest
 from warmline.v1 import stats_pb2 as pb
-from warmline.verdicts import VERDICTS
+from warmline.verdicts import VERDICTS, remedy_for
 from warmline_stats.usage.accounting import STORED_LAYERS
+from warmline_stats.usage.entries import as_name
+from warmline_stats.usage.names import dollars
 from warmline_stats.usage.reader import Key, Reader
 from warmline_stats.usage.tally import Tally, added_up, ratio, totals_of
 from warmline_stats.usage.tiers import DAY, HOUR, MINUTE, WEEK
@@ -49,6 +51,8 @@ def stats(reader: Reader, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
 
 def requests(reader: Reader, request: pb.ListRequestsRequest) -> pb.ListRequestsResponse:
     size = _checked_limit("page_size", request.page_size)
+    if request.request_id:
+        reader = reader.only("request_id", [as_name(request.request_id)])
     rows = reader.details(size + 1, _position(request.page_token) if request.page_token else None)
     token = f"{rows[size - 1].time_ms}-{rows[size - 1].id}" if len(rows) > size else ""
     return pb.ListRequestsResponse(requests=map(_priced_call, rows[:size]), next_page_token=token)
@@ -147,12 +151,16 @@ def _step(reader: Reader) -> int:
 
 def _priced_call(row: sa.Row[Any]) -> pb.PricedCall:
     tally = Tally(*(getattr(row, name) for name in Tally._fields))
+    record = pb.UsageRecord.FromString(row.record)
+    remedy = remedy_for(record) if row.verdict else ""
+    if saving := tally.lost_usd * record.remedy.saved_share:
+        remedy += f" That would have saved about {dollars(saving)} here."
     return pb.PricedCall(
-        record=pb.UsageRecord.FromString(row.record),
+        record=record,
         cost_usd=tally.if_cost_known(tally.cost_usd),
         saved_usd=tally.if_saving_known(tally.saved_usd),
         added_usd=tally.if_saving_known(tally.added_usd),
         lost_usd=tally.if_saving_known(tally.lost_usd),
         estimated=bool(tally.estimated),
-        remedy=VERDICTS[row.verdict].remedy if row.verdict and row.verdict in VERDICTS else "",
+        remedy=remedy,
     )

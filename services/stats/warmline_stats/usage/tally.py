@@ -75,6 +75,7 @@ def totals_of(tally: Tally) -> Totals:
         hit_first_token_seconds=ratio(tally.hit_seconds, tally.timed_hits),
         miss_first_token_seconds=ratio(tally.miss_seconds, tally.timed_misses),
         hits=int(tally.hits),
+        misses=int(tally.measured - tally.hits),
         failed_calls=int(tally.failed),
         gateway_calls=gateway_calls,
         gateway_cost_usd=tally.if_cost_known(tally.gateway_usd) if gateway_calls else 0,

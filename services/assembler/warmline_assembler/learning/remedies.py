@@ -1,0 +1,51 @@
+"""The setting that would have carried one request's cache across its pause, if any would have paid."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmline.v1.common_pb2 import TTL_1H, TTL_5M, TTL_NONE, Usage
+from warmline_assembler.conversations.records import Conversation, Entry
+from warmline_assembler.layout_input import LayoutInput
+
+_PING_AFTER = 0.9  # Of an entry's lifetime.
+
+
+class Remedy(NamedTuple):
+    advice: str
+    saved_share: float = 0
+
+
+def last_entry(conversation: Conversation) -> Entry | None:
+    """The longest that its latest turn left in the cache."""
+    left = (each for each in conversation.entries if each.used_at >= conversation.seen_at)
+    return max(left, key=lambda each: each.blocks, default=None)
+
+
+def after_expiry(turn: LayoutInput, earlier: Conversation | None, expected: Usage) -> Remedy | None:
+    """Prices are for one token, in units of the plain price."""
+    if earlier is None or (entry := last_entry(earlier)) is None:
+        return None
+    prices, idle = turn.prices, turn.now - earlier.seen_at
+    if not (turn.rules.marker_style and entry.ttl in prices.offers):
+        return Remedy("This provider decides how long its cache lasts, so no setting would have helped.")
+    lifetime = "an hour" if entry.lifetime == 3600 else f"{entry.lifetime // 60} minutes"
+    bought = f"The cache was bought for {lifetime}."
+    rewritten = TTL_1H if expected.write_1h_tokens else TTL_5M if expected.write_5m_tokens else TTL_NONE
+    loss = (prices.offers[rewritten].price if rewritten in prices.offers else 1) - prices.read
+    cost, settings = min(_ways_across(turn, entry, idle), default=(loss, ""))
+    if cost < loss:
+        return Remedy(f"{bought} To outlast a pause like this, use {settings}.", 1 - cost / loss)
+    if prices.may_ping:
+        return Remedy(f"{bought} Nothing to change: pings stop once they are not expected to pay.")
+    return Remedy(f"{bought} Nothing to change: keeping it warm for so long costs more than the miss.")
+
+
+def _ways_across(turn: LayoutInput, entry: Entry, idle: float) -> Iterator[tuple[float, str]]:
+    """What each change of settings would have cost."""
+    prices = turn.prices
+    hour = "the 1h lifetime on the client's own markers" if turn.prompt.marks_itself else "`--ttl 1h`"
+    for ttl, offer in prices.offers.items():
+        pings = 0 if idle < offer.lifetime else int(idle / (offer.lifetime * _PING_AFTER))
+        settings = [hour] * (ttl > entry.ttl) + ["`--keep-warm`"] * bool(pings and not prices.may_ping)
+        if settings and ttl >= entry.ttl:
+            yield offer.price - prices.offers[entry.ttl].price + pings * prices.read, " with ".join(settings)

@@ -1,0 +1,161 @@
+"""/cache-stats: signs readers in, carries out their forms, and supplies the words that stats never holds."""
+
+import html
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import urlencode
+
+from warmline.auth import CREDENTIAL_HEADERS, Caller
+from warmline.errors import Forbidden, InvalidRequest, NotFound, TimedOut, Unauthenticated, WarmlineError
+from warmline.v1 import stats_pb2 as pb
+from warmline.v1 import summarizer_pb2 as summaries
+from warmline_router.http.sign_in import SignIn, Visitor
+from warmline_router.request import Response
+from warmline_router.service import Router
+
+Fields = Mapping[str, str]
+
+BASIC_CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
+
+_FORM_CHALLENGE = {
+    "www-authenticate": 'Bearer realm="Warmline"'
+}  # Basic would open the browser's own dialog.
+_NOBODY = Visitor(Caller("", is_service=True))
+_UNKNOWN_KEY = (
+    "no request has been made with that key. Check it, or send one first. If it replaces another provider "
+    "key, run `warmline keys move`"
+)
+_PAGE_WITHOUT_STATS = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
+    '<meta name="viewport" content="width=device-width"><title>Warmline</title>'
+    "<h1>The stats service is away</h1><p>Requests are still answered. Reload in a moment.</p><p>{}</p>"
+)
+
+
+class Pages:
+    def __init__(self, router: Router) -> None:
+        self._router, self._stats, self._summarizer = (
+            router,
+            router.services.stats,
+            router.services.summarizer,
+        )
+        self._sign_in = SignIn(router.runtime)
+
+    async def as_json(self, query: Fields, headers: Fields) -> Response:
+        visitor = await self._sign_in.visitor(headers)
+        await self._router.pipeline.outbox.flush()
+        return await self._rendered(pb.GetPageRequest(json=True, query=query), visitor)
+
+    async def answer(self, query: Fields, headers: Fields, form: Fields | None) -> Response:
+        visitor, action = _NOBODY, form and form.get("action")
+        try:
+            if form and action == "sign-in":
+                return await self._let_in(form.get("key", "").strip(), query, headers)
+            if action == "sign-out":
+                await self._sign_in.sign_out(headers)
+                return _redirect({}, self._sign_in.removal(headers))
+            visitor = await self._sign_in.visitor(headers)
+            if "login" in query and (_is_browser(headers) or not visitor.credential):
+                return await self._sign_in_form("", headers)
+            if form is not None:
+                return await self._submit(form, query, visitor)
+            return await self._show(pb.GetPageRequest(query=query), visitor)
+        except Unauthenticated as error:
+            removal = {} if action == "sign-in" else self._sign_in.removal(headers)
+            is_a_refusal = action or removal or any(name in headers for name in CREDENTIAL_HEADERS)
+            response = await self._sign_in_form(str(error) if is_a_refusal else "", headers)
+            response.headers |= removal
+            return response
+        except WarmlineError as error:
+            return await self.problem(error, visitor)
+
+    async def problem(self, error: WarmlineError, visitor: Visitor = _NOBODY) -> Response:
+        if not isinstance(error, TimedOut):
+            with suppress(WarmlineError):
+                page = pb.GetPageRequest(status=error.status, problem=str(error))
+                return await self._rendered(page, visitor, error.status)
+        body = _PAGE_WITHOUT_STATS.format(html.escape(str(error))).encode()
+        return Response(error.status, {"content-type": "text/html; charset=utf-8"}, body)
+
+    async def _sign_in_form(self, reason: str, headers: Fields) -> Response:
+        response = await self.problem(Unauthenticated(reason))
+        response.headers |= _FORM_CHALLENGE if _is_browser(headers) else BASIC_CHALLENGE
+        return response
+
+    async def _let_in(self, key: str, query: Fields, headers: Fields) -> Response:
+        """Only its provider can check a provider key, so one counts once a call has been made with it."""
+        caller = await self._sign_in.owner_of(key, headers)
+        if caller.provider_key:
+            await self._router.pipeline.outbox.flush()
+            stats = await self._stats.get_stats(pb.GetStatsRequest(), caller.through_service())
+            if not stats.layers:
+                raise Unauthenticated(_UNKNOWN_KEY)
+        place = {name: value for name, value in query.items() if name not in ("login", "tenant", "done")}
+        return _redirect(place, {"set-cookie": self._sign_in.cookie_for(caller, key, headers)})
+
+    async def _show(self, page: pb.GetPageRequest, visitor: Visitor, status: int = 200) -> Response:
+        await self._router.pipeline.outbox.flush()
+        if session := _own_session(page.query, visitor):
+            page.turn_texts.update(self._router.pipeline.recent_turns.texts(visitor.caller.tenant, session))
+            try:
+                page.summary.CopyFrom(await self._summary(session, visitor.caller))
+            except WarmlineError as error:
+                page.summary_unknown = not isinstance(error, NotFound)
+        return await self._rendered(page, visitor, status)
+
+    async def _rendered(self, request: pb.GetPageRequest, visitor: Visitor, status: int = 200) -> Response:
+        request.credential = visitor.credential
+        page = await self._stats.get_page(request, visitor.caller)
+        return Response(status, dict(page.headers), page.body)
+
+    async def _submit(self, form: Fields, query: Fields, visitor: Visitor) -> Response:
+        if not (session := _own_session(query, visitor)):
+            raise Forbidden("only a conversation's own key may change it")
+        try:
+            await self._act(form, session, visitor.caller)
+        except WarmlineError as error:
+            page = pb.GetPageRequest(query=query, problem=str(error), draft=form.get("text", ""))
+            return await self._show(page, visitor, error.status)
+        return _redirect({**query, "done": form["action"]}, {})
+
+    async def _act(self, form: Fields, session: str, caller: Caller) -> None:
+        action, summarizer = form.get("action"), self._summarizer
+        is_edit = action in ("correct", "undo", "delete")
+        if is_edit and form.get("summary") != (await self._summary(session, caller)).id:
+            raise InvalidRequest("the summary changed after you opened it. Read this one, then try again")
+        match action:
+            case "rename":
+                renaming = pb.RenameConversationRequest(session=session, title=form.get("title", ""))
+                await self._stats.rename_conversation(renaming, caller)
+            case "correct":
+                correction = summaries.CorrectSummaryRequest(session=session, text=form.get("text", ""))
+                await summarizer.correct_summary(correction, caller)
+            case "undo":
+                await summarizer.undo_summary(summaries.UndoSummaryRequest(session=session), caller)
+            case "delete":
+                await summarizer.delete_summary(summaries.DeleteSummaryRequest(session=session), caller)
+            case "summarise":
+                await summarizer.summarise_now(summaries.SummariseNowRequest(session=session), caller)
+            case _:
+                raise InvalidRequest("action must be one of: rename, correct, undo, delete, summarise")
+
+    async def _summary(self, session: str, caller: Caller) -> summaries.Summary:
+        question = summaries.GetSummaryRequest(session=session)
+        return (
+            await self._router.peers.summarizer.call(self._summarizer.get_summary, question, caller)
+        ).summary
+
+
+def _own_session(query: Fields, visitor: Visitor) -> str:
+    """An operator may see another tenant's figures, but never its words."""
+    is_own = query.get("tenant", "") in ("", visitor.caller.tenant)
+    return query.get("conversation", "") if is_own else ""
+
+
+def _is_browser(headers: Fields) -> bool:
+    return "text/html" in headers.get("accept", "")
+
+
+def _redirect(query: Fields, headers: Fields) -> Response:
+    """Relative, so that it holds behind a proxy's prefix."""
+    return Response(303, {"location": f"?{urlencode(query)}", **headers}, b"")

@@ -1,0 +1,208 @@
+"""What the pages say."""
+
+import html
+import logging
+import re
+
+import httpx
+import pytest
+
+from tests.stats.chats import Chat, summarised_chat, words
+from tests.stats.records import DAY, M, call, usage
+from tests.support import START, free_port
+from warmline.auth import Caller
+from warmline.errors import InvalidRequest
+from warmline.v1 import common_pb2 as common
+from warmline.v1.stats_pb2 import RenameConversationRequest
+from warmline_cli.simulator import Fail
+
+ANN = Caller("ann")
+CLAUDE = {"input_tokens": 20_000, "cache_read_input_tokens": 80_000, "output_tokens": 10_000}
+CHAT = {"prompt_tokens": 100_000, "completion_tokens": 10_000, "total_tokens": 110_000}
+CACHED = CHAT | {"prompt_tokens_details": {"cached_tokens": 80_000}}
+WRITES = {"ephemeral_5m_input_tokens": 40_000, "ephemeral_1h_input_tokens": 20_000}
+
+
+async def said(books, *caller, **query):
+    return words(httpx.Response(200, text=await books.page(*caller, **query)))
+
+
+@pytest.mark.parametrize("query", [{"show": "requests"}, {"conversation": "long"}])
+async def test_paging_reaches_every_request_once_and_counts_turns_on(books, query):
+    await books.record(*(call(request_id=f"r{n}", session="long", started_at=START + n) for n in range(45)))
+    ids, turns = [], []
+    while query:
+        page = await books.page(**query)
+        ids, turns = ids + re.findall(r'id="call-r(\d+)"', page), turns + re.findall(r"Turn (\d+)", page)
+        older = re.search(r'rel="next" href="(.*?)"', page)
+        query = older and dict(httpx.URL(html.unescape(older[1])).params)
+    assert list(map(int, ids)) == list(range(44, -1, -1))
+    assert not turns or list(map(int, turns)) == list(range(45, 0, -1))
+
+
+async def test_conversations_come_newest_first_under_titles_that_differ(books):
+    sessions = ["3f9a0c1d22e4b7a1", "9b1e77aa01c3d5f2", "Tax return", "4c0f6f0e-1a2b-4c3d-8e9f-0a1b2c3d4e5f"]
+    await books.record(
+        *(call(session=name, started_at=START + at) for at, name in enumerate(sessions)), call()
+    )
+    titles = re.findall("<bdi>(.*?)</bdi>", await books.page(show="conversations"))
+    assert [re.sub(r", .* \(", " (", title) for title in titles] == [
+        "claude-round (4e5f)",
+        "Tax return",
+        "claude-round (d5f2)",
+        "claude-round (b7a1)",
+    ]
+
+
+async def test_a_title_is_tidied_bounded_and_can_be_taken_back(books):
+    async def rename(title):
+        await books.service.rename_conversation(RenameConversationRequest(session="one", title=title), ANN)
+        return re.findall("<bdi>(.*?)</bdi>", await books.page(ANN))
+
+    await books.record(call(session="one"), caller=ANN)
+    assert await rename(" Two\r\nlines ") == ["Two lines"]
+    with pytest.raises(InvalidRequest, match="at most 100"):
+        await rename("x" * 101)
+    assert await rename("") == ["one"]
+
+
+async def test_misses_have_one_definition_and_add_up(books):
+    changed = {"verdict": common.VERDICT_PREFIX_CHANGED, "missed_tokens": M}
+    await books.record(
+        *(call(usage(read=M, written=M), **changed) for _ in range(3)),
+        *(call(usage(written=M), **changed) for _ in range(2)),
+        call(usage(plain=M)),
+        call(verdict=common.VERDICT_HIT),
+    )
+    page = await said(books)
+    assert "4 hits, 3 misses" in page
+    assert "Prefix changed 3 hits, 2 misses" in page and "Not judged 1 miss" in page
+    assert page.count("A miss read nothing") == 1
+    assert (await said(books, show="requests")).count("Miss, ") == 3
+
+
+async def test_filters_offer_what_the_reader_has_and_nothing_of_anyone_else(books):
+    await books.record(
+        call(model="round-a", verdict=common.VERDICT_EXPIRED), call(model="round-b"), caller=ANN
+    )
+    await books.record(
+        call(model="round-c", upstream="bobs", verdict=common.VERDICT_HIT), caller=Caller("bob")
+    )
+    offered = re.findall(r'<option value="([^"]+)"', await books.page(ANN, model="round-a"))
+    assert offered == ["round-a", "round-b", "relay", "expired"]
+    assert {"ann", "bob", "bobs"} < set(re.findall(r'<option value="([^"]+)"', await books.page()))
+
+
+async def test_every_kind_of_edit_is_shown(books):
+    await books.record(call(session="one", edits=common.Edit.values()[1:]))
+    assert (await books.page(conversation="one")).count("<li>") == len(common.Edit.values()) - 1
+
+
+async def test_recalled_turns_are_shown_word_for_word_and_held_ones_by_size(start_gateway, books):
+    chat = await summarised_chat(start_gateway, "They like tea.")
+    chat.messages += [{"role": "user", "content": "What is my parrot called?"}]
+    await chat.gateway.post(chat.fields | {"system": chat.system, "messages": chat.messages})
+    await chat.gateway.settle()
+    page = words(await chat.page())
+    assert "Recalled word for word" in page and "My parrot is Quillon." in page
+    await books.record(call(session="one", edits=[common.EDIT_HELD_WINDOW], held_tokens=1200))
+    assert "the client had dropped, about 1,200 tokens" in await said(books, conversation="one")
+
+
+async def test_a_second_provider_key_is_announced_for_a_while(books, caplog):
+    caplog.set_level(logging.INFO)
+    old, new = Caller("key-old"), Caller("key-new")
+    await books.record(call(started_at=START - 5 * DAY), caller=old)
+    assert "keys move" not in await books.page() + caplog.text
+    for _ in range(2):
+        await books.record(call(), caller=new)
+    assert caplog.text.count("warmline keys move") == 1
+    assert ["warmline keys move" in await books.page(*who) for who in ((), (new,), (old,))] == [
+        True,
+        True,
+        False,
+    ]
+    await books.runtime.advance_to(START + 3 * DAY)
+    assert "keys move" not in await books.page()
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (Fail(401, "invalid x-api-key marmalade"), "did not accept the key"),
+        (Fail(429, "marmalade"), "rate limit"),
+        (Fail(400, "prompt is too long: marmalade"), "does not fit"),
+        (Fail(500, "marmalade"), "error of its own"),
+        (None, "no answer"),
+    ],
+)
+async def test_a_failed_request_is_found_by_its_id_and_says_why(start_gateway, failure, reason):
+    gateway = await start_gateway(upstreams=[{} if failure else {"url": f"http://127.0.0.1:{free_port()}"}])
+    chat = Chat(gateway)
+    gateway.provider.script(*[failure] * 4)
+    response = await gateway.post(chat.fields | {"messages": [{"role": "user", "content": "Hello."}]})
+    await gateway.settle()
+    page = words(await chat.page(request=f" {response.headers['x-warmline-request-id']} "))
+    assert "Failed" in page and reason in page and "marmalade" not in page
+    chat.key = "sk-another"
+    assert "has that id" in words(await chat.page(request=response.headers["x-warmline-request-id"]))
+
+
+@pytest.mark.parametrize(
+    ("path", "counts", "spent", "saved"),
+    [
+        pytest.param("messages", CLAUDE, "$0.78", "$0.72", id="anthropic"),
+        pytest.param(
+            "messages",
+            CLAUDE | {"cache_creation_input_tokens": 60_000, "cache_creation": WRITES},
+            "$1.68",
+            "$0.42",
+            id="anthropic, bedrock and vertex, writing",
+        ),
+        pytest.param("chat/completions", CACHED, "$0.78", "$0.72", id="openai, azure, dashscope and vllm"),
+        pytest.param("chat/completions", CACHED | {"cost": 0.39}, "$0.39", "$0.36", id="openrouter"),
+        pytest.param(
+            "chat/completions",
+            CHAT | {"prompt_cache_hit_tokens": 80_000, "prompt_cache_miss_tokens": 20_000},
+            "$0.78",
+            "$0.72",
+            id="deepseek",
+        ),
+        pytest.param(
+            "chat/completions", CHAT | {"num_cached_tokens": 80_000}, "$0.78", "$0.72", id="mistral"
+        ),
+        pytest.param(
+            "chat/completions",
+            CACHED | {"total_tokens": 115_000, "completion_tokens_details": {"reasoning_tokens": 5000}},
+            "$1.03",
+            "$0.72",
+            id="xai, and gemini over chat",
+        ),
+        pytest.param(
+            "responses",
+            {
+                "input_tokens": 100_000,
+                "input_tokens_details": {"cached_tokens": 80_000},
+                "output_tokens": 10_000,
+            },
+            "$0.78",
+            "$0.72",
+            id="responses",
+        ),
+    ],
+)
+async def test_each_providers_usage_becomes_the_right_money(start_gateway, path, counts, spent, saved):
+    """At $10 for a million in and $50 out, so $1 to read, and $12.50 or $20 to write."""
+    gateway = await start_gateway(prices={"*": {"input": 10, "output": 50}})
+    reply = {"content": [], "stop_reason": "end_turn"} if path == "messages" else {"choices": []}
+    gateway.provider.script(
+        Fail(200, body=({"output": []} if path == "responses" else reply) | {"usage": counts})
+    )
+    hello = (
+        {"input": "Hello."} if path == "responses" else {"messages": [{"role": "user", "content": "Hello."}]}
+    )
+    limit = {"max_tokens": 9} if path == "messages" else {}
+    await gateway.post({"model": "claude-sonnet-4-6"} | hello | limit, f"/v1/{path}")
+    await gateway.settle()
+    page = words(await gateway.http.get("/cache-stats"))
+    assert f"Spent {spent} " in page and f"Saved by caching {saved} " in page
