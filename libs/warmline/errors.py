@@ -43,6 +43,12 @@ class BudgetSpent(WarmlineError):
     status, code = 402, "RESOURCE_EXHAUSTED"
 
 
+class UseHttp(WarmlineError):
+    """Codex gives up on WebSockets at once only on this status."""
+
+    status, code = 426, "UNIMPLEMENTED"
+
+
 class RateLimited(WarmlineError):
     status, code = 429, "RESOURCE_EXHAUSTED"
 

@@ -24,6 +24,13 @@ class Outcome:
     complete: bool = False  # The reply arrived to its end, without an error.
     thinking_signature: str = ""  # Of the first thinking block; its data, if it is redacted.
     served_by: str = ""  # The provider that OpenRouter chose.
+    stored_objects: tuple[str, ...] = ()  # The ids under which the provider keeps the reply and its parts.
+    is_pending: bool = False  # The provider goes on by itself, and the client fetches the rest.
+
+    def take_stored_objects(self) -> tuple[str, ...]:
+        """Those that the reply has named since this was last called."""
+        ids, self.stored_objects = self.stored_objects, ()
+        return ids
 
 
 def note_failure(outcome: Outcome) -> None:

@@ -49,7 +49,7 @@ _REPLY_FIELDS = frozenset(
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
     | {"continue_final_message", "add_generation_prompt"}
 )
-_DELIVERY_FIELDS = ("stream", "stream_options", "n", "background")
+_DELIVERY_FIELDS = ("stream", "stream_options", "n", "background", "background_options")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,6 +138,11 @@ class Prompt(ABC):
         """Whether a picture or document is given by address. What lies there can change."""
         parts = (part for message in self.system + self.messages for part in self.parts_of(message))
         return any(map(self.is_link, as_objects(list(parts))))
+
+    @property
+    def stored_objects(self) -> list[str]:
+        """The ids of what it needs from the provider's store, such as an earlier reply."""
+        return []
 
     def text_of(self, block: Block, messages: Sequence[Json] | None = None) -> str:
         """Of a block of the history, unless other `messages` are given. Empty if it is no text."""

@@ -27,6 +27,10 @@ def event_data(event: bytes) -> bytes:
     return b"\n".join([line[5:] for line in lines if line.startswith(b"data:")]).strip()
 
 
+def is_keep_alive(event: bytes) -> bool:
+    return not event_data(event) or event.lstrip().startswith(b"event: ping")
+
+
 def take_events(buffer: bytearray, chunk: bytes) -> list[bytes]:
     """Add a chunk, then remove and return the whole events, byte for byte. No byte is searched twice over.
 

@@ -52,12 +52,12 @@ unpack_edits = msgspec.msgpack.Decoder(Edits).decode
 
 
 def with_system_added(edits: Edits, outline: Outline, texts: Sequence[str]) -> Edits:
-    """Where strings stay strings, the texts join the last one."""
+    """Where strings stay strings, the texts join the last one, unless that could take no marker."""
     if not (texts := [text for text in texts if text]):
         return edits
     if not edits.keeps_strings:
         return replace(edits, added=(*edits.added, *texts))
-    if not (outline.texts and outline.texts[-1]):
+    if not (outline.texts and outline.texts[-1]) or outline.ends_system_unmarkably:
         return replace(edits, added=("\n\n".join([*edits.added, *texts]),))
     last = len(outline.texts) - 1
     joined = "\n\n".join(filter(None, [edits.texts.get(last, outline.texts[last]), *texts]))

@@ -29,7 +29,7 @@ class Traits(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=Fals
     wants_data: bool = False  # A format or a tool is forced, so the reply is no prose.
     wants_no_reply: bool = False
     is_partial: bool = False  # The provider holds part of the prompt.
-    is_kept: bool = False  # It keeps the reply, for a later request to go on from.
+    may_keep_notes: bool = False  # A later request may go on from this one, with new system text.
     manages_context: bool = False  # The client has the provider shorten the history.
     names_backend: bool = False
     takes_notes: bool = True
@@ -68,6 +68,10 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
     @cached_property
     def marks_itself(self) -> bool:
         return bool(self.traits.marker) or any(map(_MARKER, self.blocks))
+
+    @property
+    def ends_system_unmarkably(self) -> bool:
+        return bool(self.system and self.system[-1].tokens and not self.system[-1].takes_marker)
 
     @property
     def messages(self) -> int:

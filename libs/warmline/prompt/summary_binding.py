@@ -69,6 +69,9 @@ class History:
     def messages(self) -> list[Said]:
         calling = {block.message for block in self.outline.history if block.kind == "call"}
         roles = {block.message: block.role for block in self.outline.history}
+        for number in sorted(calling):  # Reasoning and words that lead up to a call stay or go with it.
+            while roles.get(number := number - 1) == "assistant" and number not in calling:
+                calling.add(number)
         return [Said(role == "assistant", number in calling) for number, role in roles.items()]
 
     @cached_property
@@ -174,7 +177,8 @@ class History:
         free = {*gone, *opening} - {*stay}
         last = next(index for index in count(stay[-1]) if index + 1 not in free)
         ends_exchange = self._is_reply(last) and not self.messages[last].calls_tools
-        return sorted(free - {last}) if ends_exchange else gone
+        reply = takewhile(lambda index: index in free and self._is_reply(index), count(last, -1))
+        return sorted(free - {*reply}) if ends_exchange else gone
 
     def _is_reply(self, index: int) -> bool:
         return self.messages[index].is_reply

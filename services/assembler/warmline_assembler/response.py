@@ -60,7 +60,8 @@ def _marked(draft: Draft, added: Markers) -> Edits:
     turn, prompt, notes, edits = draft.turn, draft.layout.prompt, draft.layout.notes, draft.layout.edits
     style, automatic = turn.rules.marker_style, prompt.traits.marker
     if style == "breakpoint" and not prompt.marks_itself and turn.prices.offers:
-        if _implicit_breakpoint_suffices(draft, added):
+        # Only the implicit breakpoint finds the entries of a history that the provider keeps.
+        if prompt.traits.is_partial or _implicit_breakpoint_suffices(draft, added):
             return edits
         return replace(edits, marker_style=style, marks=marks_at(prompt, added))
     if automatic and (notes or len(prompt.blocks) in added):

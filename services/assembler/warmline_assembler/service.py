@@ -145,8 +145,8 @@ class Assembler:
     def _turn(self, request: pb.AssembleRequest, prompt: Outline, caller: Caller) -> LayoutInput:
         settings, route = self._policies.settings_under(request.policy), request.route
         # Where the provider holds the start of the prompt, a note would stay in it for good.
-        may_rearrange = settings.rearrange and not prompt.traits.is_partial
-        untagged, tagged = take_tagged(prompt.texts) if may_rearrange else ({}, [])
+        may_move = settings.rearrange and not prompt.traits.is_partial
+        untagged, tagged = take_tagged(prompt.texts) if may_move else ({}, [])
         return LayoutInput(
             request=request,
             generation=min(caller.generation, self._runtime.erasures.generation),
@@ -161,7 +161,7 @@ class Assembler:
             tenant_pin=self._tenant_pin(caller.tenant),
             classic=request.layout == pb.LAYOUT_CLASSIC if request.layout else settings.layout == "classic",
             fixed_ttl=request.options.warm or _FIXED_TTLS[settings.ttl],
-            may_rearrange=may_rearrange,
+            may_rearrange=settings.rearrange,
         )
 
     def _prices(self, route: Route, model: str, policy: Policy) -> CachePrices:

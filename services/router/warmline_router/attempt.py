@@ -118,6 +118,10 @@ class Result:
     outcome: Outcome = field(default_factory=Outcome)
     first_byte_seconds: float = 0.0
 
+    async def close(self) -> None:
+        if self.reply:
+            await self.reply.close()
+
 
 def make_attempt(
     request: Request, context: Context, choice: Choice, layout: AssembleResponse | None, tenant_pin: str

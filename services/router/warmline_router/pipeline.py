@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
 from warmline.upstreams.resolving import Upstreams
+from warmline.v1.common_pb2 import Usage
 from warmline_router.admission import Admission
 from warmline_router.attempt import Attempt, Choice, Context, Result, make_attempt
 from warmline_router.background.idle import IdleRequests
@@ -45,6 +46,7 @@ class Pipeline:
         self._idle = IdleRequests(runtime, self.layouts, self.summaries, self.sender, self.outbox)
 
     async def answer(self, request: Request) -> Parts:
+        request = await self.routing.continued(request)
         choice = await self.routing.first_choice(request)
         request = await self.windows.hold(request, choice)
         context = await self.gather(request, choice)
@@ -66,6 +68,7 @@ class Pipeline:
                 await self.sender.send(attempt, result)
                 if following := await self.routing.next_choice(attempt, result):
                     choice = following  # Another member, or fewer edits.
+                    await result.close()
                 elif may_summarise and await self._makes_room(attempt, result):
                     choice, may_summarise = await self.routing.first_choice(request), False
                     context = await self.gather(request, choice)
@@ -76,6 +79,8 @@ class Pipeline:
                 async for part in parts:
                     if meter:
                         await meter.see(part, attempt, result)
+                    if result.outcome.stored_objects:
+                        await self._keep_objects(attempt, result)
                     if stored.was_asked:
                         await stored.collect(part, result, attempt.session)
                     if result.outcome.complete and attempt.layout and attempt.layout.needs_signature:
@@ -88,8 +93,7 @@ class Pipeline:
             self.routing.end(request)
             stored.end(result)
             finish()
-            if result.reply:
-                await result.reply.close()
+            await result.close()
 
     async def gather(self, request: Request, choice: Choice, *, dry_run: bool = False) -> Context:
         context = await self.summaries.gather(request, choice, dry_run=dry_run)
@@ -123,6 +127,12 @@ class Pipeline:
             others = self.routing.others_up(attempt.choice)
             await asyncio.gather(*(warm(replace(attempt.choice, target=each)) for each in others))
 
+    async def _keep_objects(self, attempt: Attempt, result: Result) -> None:
+        """Before the client learns their ids."""
+        outcome, call = result.outcome, accounting.usage_record(attempt.request, attempt.target, Usage())
+        ids, call.session = outcome.take_stored_objects(), attempt.session
+        await self.routing.objects.keep(attempt.request.caller, ids, call, is_unbilled=outcome.is_pending)
+
     async def _finish(self, attempt: Attempt | None, result: Result, stored: Lookup) -> None:
         """Runs after every attempt that was the last: answered, failed or cancelled."""
         if attempt is None:
@@ -131,7 +141,9 @@ class Pipeline:
             self.server_metrics.servers.add(attempt.target.upstream)
         observed = await self.layouts.observe(attempt, result)
         self.recent_turns.add(attempt)
-        self.outbox.add(accounting.report(attempt, result, observed, stored.missed_layers))
+        record = accounting.report(attempt, result, observed, stored.missed_layers)
+        if not result.outcome.is_pending:  # Else its usage comes with the poll that finds it finished.
+            self.outbox.add(record)
         if result.status == 200:
             self._idle.follow(attempt, observed)
             await self.routing.host_health.learn(attempt, result.outcome, observed.verdict)

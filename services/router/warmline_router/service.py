@@ -76,7 +76,8 @@ class Router:
         return self._converse(call, caller, stream=True)
 
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
-        request, pipeline = self._request(call, caller, stream=False), self.pipeline
+        pipeline = self.pipeline
+        request = await pipeline.routing.continued(self._request(call, caller, stream=False))
         choice = await pipeline.routing.first_choice(request)
         request = await pipeline.windows.hold(request, choice, dry_run=True)
         context = await pipeline.gather(request, choice, dry_run=True)
@@ -96,6 +97,7 @@ class Router:
         answers = await asyncio.gather(*asked)
         records = sum(answer.records for answer in answers if answer)
         records += await routing.seats.records.erase(caller.tenant, call.session)
+        records += await routing.objects.erase(caller.tenant, call.session)
         if not call.session:
             records += await routing.host_health.findings.erase(caller.tenant)
         await self.runtime.erasures.scrub()

@@ -15,7 +15,7 @@ _only_response_deltas = re.compile(
 ).fullmatch
 _NO_USAGE = {
     **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
-    "input_tokens_details": {"cached_tokens": 0},
+    "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
     "output_tokens_details": {"reasoning_tokens": 0},
 }
 
@@ -47,10 +47,15 @@ class ResponsesReplies(Replies):
         return named_event(self.error(502, message) | {"type": "error"} | documented)
 
     def reissued(self, reply: Json, request_id: str, *, with_thinking: bool) -> Json:
-        """The id stays, since a client may go on from it with `previous_response_id`."""
-        items = as_objects(reply.get("output"))
-        output = [item for item in items if with_thinking or item.get("type") != "reasoning"]
-        return reply | {"output": output, "usage": _NO_USAGE}
+        """A client may go on from a kept reply, so its ids stay. But not if it answered another question."""
+        if with_thinking and reply.get("store") is not False:
+            return reply | {"usage": _NO_USAGE}
+        output = [
+            item if with_thinking else item | {"id": f"msg_{request_id}{index}"}
+            for index, item in enumerate(as_objects(reply.get("output")))
+            if with_thinking or item.get("type") != "reasoning"
+        ]
+        return reply | {"id": f"resp_{request_id}", "store": False, "output": output, "usage": _NO_USAGE}
 
     def folded(self, events: list[Json]) -> Json:
         if events[-1].get("type") != "response.completed":
@@ -83,9 +88,14 @@ def _events(reply: Json) -> Iterator[tuple[str, Json]]:
 def note_response(outcome: Outcome, response: Json) -> None:
     """A Responses reply, or the copy of it in an event."""
     note_shared(outcome, response, cache_is_inside_input=True)
-    match response.get("status"):
+    items, is_background = as_objects(response.get("output")), response.get("background") is True
+    if response.get("store") is not False or is_background:
+        ids = (response.get("id"), *(item.get(name) for item in items for name in ("id", "container_id")))
+        outcome.stored_objects = tuple(filter(None, map(as_text, ids)))
+    status = response.get("status")
+    outcome.is_pending = status == "queued" or (is_background and status == "in_progress")
+    match status:
         case "completed":
-            items = as_objects(response.get("output"))
             if any(as_text(item.get("type")).endswith("_call") and "call_id" in item for item in items):
                 note_stop(outcome, "tool_calls")
             parts = (part for item in items for part in as_objects(item.get("content")))
@@ -111,7 +121,9 @@ class _ResponsesStream(StreamReader):
 
     def _note(self, event: bytes) -> None:
         document = parse(event_data(event))
-        note_response(self.outcome, as_object(document.get("response")))
+        response = as_object(document.get("response"))
+        if response and document.get("type") != "response.in_progress":  # That repeats the event before it.
+            note_response(self.outcome, response)
         if document.get("type") == "error" or document.get("error"):
             note_failure(self.outcome)
         elif self.outcome.stop_reason:

@@ -5,9 +5,10 @@ from itertools import takewhile
 from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
+from propcache.api import cached_property
 
 from warmline.dialects.fields import forces_a_tool, model_in, objects_in
-from warmline.dialects.prompt import SHORTEST_REASONING_REPLY, SYSTEM_ROLES, Prompt
+from warmline.dialects.prompt import IMAGE_TOKENS, SHORTEST_REASONING_REPLY, SYSTEM_ROLES, Prompt
 from warmline.dialects.shapes import as_object, as_text
 from warmline.jsonio import Json
 from warmline.models.profiles import ModelProfile
@@ -15,7 +16,12 @@ from warmline.prompt.blocks import Block, Kind
 
 _INSTRUCTIONS = "instructions"  # The field, and the role under which it is read as a system message.
 _KEPT_BY_THE_PROVIDER = ("previous_response_id", "conversation", "prompt")
+_CACHE_OPTIONS = "prompt_cache_options"
 _TEXT_RESULTS = ("function_call_output", "custom_tool_call_output")
+_PICTURES = ("computer_call_output", "image_generation_call")
+_BOOKKEEPING = ("type", "id", "status", "output")
+# These hold for the rest of a conversation, so no summary can stand in for them.
+_STANDING_ITEMS = ("compaction", "compaction_trigger", "configuration_update", "additional_tools")
 
 
 class ResponsesPrompt(Prompt):
@@ -34,35 +40,72 @@ class ResponsesPrompt(Prompt):
     def read(cls, fields: Json, path: str = "") -> Self:
         words, instructions = as_text(fields.get("input")), fields.get(_INSTRUCTIONS)
         items = [{"role": "user", "content": words}] if words else objects_in(fields, "input")
-        leading = list(takewhile(lambda item: item.get("role") in SYSTEM_ROLES, items))
+        leading = list(takewhile(lambda item: _is_message(item) and item["role"] in SYSTEM_ROLES, items))
         system = [{"role": _INSTRUCTIONS, "content": instructions}] if as_text(instructions) else []
         return cls(
             model_in(fields), fields, objects_in(fields, "tools"), system + leading, items[len(leading) :]
         )
 
     def document(self) -> Json:
+        """What is added to `instructions` becomes a message: only that is marked, or kept by the provider."""
         fields, system = self.fields | {"tools": self.tools} if self.tools else dict(self.fields), self.system
         if system and system[0]["role"] == _INSTRUCTIONS:
-            fields[_INSTRUCTIONS], system = "\n\n".join(self.words_in(system[0])), system[1:]
+            own, *added = self.parts_of(system[0])
+            fields[_INSTRUCTIONS] = own["text"]
+            system = [self.say("developer", added), *system[1:]] if added else system[1:]
         elif as_text(fields.get(_INSTRUCTIONS)):
             del fields[_INSTRUCTIONS]
-        items = system + self.messages
-        is_unchanged = not items or items == [{"role": "user", "content": fields.get("input")}]
+        items, given = system + self.messages, fields.get("input")
+        is_unchanged = not (items or given) or items == [{"role": "user", "content": given}]
         return fields if is_unchanged else fields | {"input": items}
 
     @property
     def traits(self) -> Json:
-        fields = self.fields
+        fields, items = self.fields, self._other_items
         has_format = as_object(as_object(fields.get("text")).get("format")).get("type") not in (None, "text")
+        is_trimmed = bool(fields.get("context_management")) or fields.get("truncation") == "auto"
+        is_kept = fields.get("store") is not False and bool(fields.get(_INSTRUCTIONS))
         return {
             "wants_data": has_format or forces_a_tool(fields.get("tool_choice")),
-            "is_partial": any(map(fields.get, _KEPT_BY_THE_PROVIDER)),
-            "is_kept": fields.get("store") is not False,
-            "manages_context": bool(fields.get("context_management")) or fields.get("truncation") == "auto",
+            "is_partial": any(map(fields.get, _KEPT_BY_THE_PROVIDER)) or any(map(_is_reference, items)),
+            "may_keep_notes": is_kept and all(self.role_of(each) != "assistant" for each in self.messages),
+            "manages_context": is_trimmed or any(item.get("type") in _STANDING_ITEMS for item in items),
         }
 
+    @property
+    def stored_objects(self) -> list[str]:
+        fields, conversation = self.fields, self.fields.get("conversation")
+        named = [
+            as_object(conversation).get("id", conversation),
+            fields.get("previous_response_id"),
+            *(
+                item.get("id")
+                for item in self._other_items
+                if _is_reference(item) or _is_bare_reasoning(item)
+            ),
+            *(tool.get("container") for tool in self.tools),
+            *(as_object(tool.get("environment")).get("container_id") for tool in self.tools),
+            as_object(fields.get(_CACHE_OPTIONS)).get("comparison_response_id"),
+        ]
+        return [name for name in map(as_text, named) if name]
+
+    @cached_property
+    def _other_items(self) -> list[Json]:
+        return [item for item in self.messages if not _is_message(item)]
+
     def shortest_limits(self, profile: ModelProfile) -> Sequence[int]:
-        return (SHORTEST_REASONING_REPLY,)
+        if self.fields.get("conversation"):  # A ping would become one of its turns.
+            return ()
+        return (0, SHORTEST_REASONING_REPLY) if profile.charges_writes else (SHORTEST_REASONING_REPLY,)
+
+    def limit_reply(self, tokens: int, profile: ModelProfile) -> Self:
+        """No reply at all is spelled `prewarm`."""
+        fields = super().limit_reply(tokens or SHORTEST_REASONING_REPLY, profile).fields
+        if not tokens or "prewarm" in as_object(fields.get(_CACHE_OPTIONS)):
+            fields = fields | {
+                _CACHE_OPTIONS: as_object(fields.get(_CACHE_OPTIONS)) | {"prewarm": not tokens}
+            }
+        return self.with_(fields=fields)
 
     def role_of(self, message: Json) -> str:
         if "role" in message:
@@ -77,21 +120,57 @@ class ResponsesPrompt(Prompt):
         return message | {"output" if message.get("type") in _TEXT_RESULTS else "content": parts}
 
     def message_blocks(self, number: int, message: Json) -> list[Block]:
-        role, kind = self.role_of(message), as_text(message.get("type"))
-        if "role" not in message and kind not in _TEXT_RESULTS:
-            whole: Kind = "thinking" if kind == "reasoning" else "call" if "call_id" in message else "other"
+        if not _has_parts(message):
             return [
-                self.opaque_block(number, -1, role, "result" if role == "tool" else whole, message, False)
+                self.opaque_block(number, -1, self.role_of(message), self._kind_of(message), message, False)
             ]
-        blocks = [self.part_block(number, at, role, part) for at, part in enumerate(self.parts_of(message))]
+        said = {name: value for name, value in message.items() if name not in _BOOKKEEPING}
+        blocks = super().message_blocks(number, {"role": "tool", **said, "content": self.parts_of(message)})
         is_markable = message.get("role") != _INSTRUCTIONS
         return blocks if is_markable else [replace(block, takes_marker=False) for block in blocks]
+
+    def _kind_of(self, item: Json) -> Kind:
+        if self.role_of(item) == "tool":
+            return "result"
+        if "call_id" in item or item.get("type") == "mcp_approval_request":
+            return "call"
+        return "thinking" if item.get("type") == "reasoning" else "other"
+
+    def tokens_of(self, part: Json, size: int) -> int:
+        return IMAGE_TOKENS if part.get("type") in _PICTURES else super().tokens_of(part, size)
 
     def thinking_in(self, message: Json) -> list[Json]:
         return []  # Reasoning items are bound to no prefix, and always go back as they came.
 
+    def transcribed(self, number: int) -> tuple[str, str]:
+        """A `name` here is a tool's, and never a speaker's."""
+        return self.role_of(self.messages[number]), super().transcribed(number)[1]
+
     def words_in(self, message: Json) -> Iterator[str]:
-        if "name" in message and "call_id" in message:
-            yield f"[called {message['name']} with {message.get('arguments') or message.get('input')}]"
-        elif message.get("type") != "reasoning":
+        if _has_parts(message):
             yield from super().words_in(message)
+        elif "name" in message and "call_id" in message:
+            yield f"[called {message['name']} with {message.get('arguments') or message.get('input')}]"
+        elif (kind := message.get("type")) != "reasoning":
+            yield (
+                f"[{kind}]"
+                if kind in _PICTURES or "encrypted_content" in message
+                else dumps(message).decode()
+            )
+
+
+def _is_message(item: Json) -> bool:
+    return "role" in item and "content" in item
+
+
+def _has_parts(item: Json) -> bool:
+    return _is_message(item) or item.get("type") in _TEXT_RESULTS
+
+
+def _is_reference(item: Json) -> bool:
+    return item.get("type") in (None, "item_reference") and "id" in item
+
+
+def _is_bare_reasoning(item: Json) -> bool:
+    """The provider looks it up by its id."""
+    return item.get("type") == "reasoning" and not (item.get("encrypted_content") or item.get("content"))

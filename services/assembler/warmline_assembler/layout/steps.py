@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from warmline.prompt.blocks import fingerprint, tokens_of
+from warmline.prompt.blocks import fingerprint, tokens_in, tokens_of
 from warmline.prompt.edits import Edits, edited, with_notes, with_system_added
 from warmline.prompt.notes import RECALLED_TAG, Note, labelled
 from warmline.prompt.outline import Outline
@@ -20,6 +20,7 @@ from warmline_assembler.moving.volatility import Moment
 
 _DAILY_UPDATE = "This replaces the daily content given earlier:"
 _MOST_BOUND_RECORDS = 3
+_END_OF_SYSTEM = "The conversation follows."  # Carries the marker for system text that can take none.
 
 
 class Injected(msgspec.Struct, frozen=True):
@@ -103,6 +104,8 @@ def move_units(layout: Layout) -> None:
     before = SystemMemory() if past.is_opening else conversation.system
     result = move_changing(turn.system, before, shared.system, moment)
     conversation.system, shared.system = result.memory, result.shared
+    if turn.prompt.traits.may_keep_notes:  # They would contradict the system text of later turns.
+        return
     if result.texts:
         layout.edits = replace(layout.edits, texts=layout.edits.texts | result.texts)
         layout.prompt = edited(turn.client, Edits(texts=layout.edits.texts))
@@ -216,7 +219,10 @@ def add_recalled(layout: Layout) -> None:
 def add_system_blocks(layout: Layout) -> None:
     client = layout.turn.client
     layout.persona = fingerprint(layout.prompt.system)
-    edits = with_system_added(layout.edits, client, [layout.daily, layout.summary.text])
+    texts = [layout.daily, layout.summary.text]
+    edits = with_system_added(
+        layout.edits, client, [_END_OF_SYSTEM] if not any(texts) and _has_unmarkable_system(layout) else texts
+    )
     if layout.notes and layout.turn.note_place is None:
         edits, layout.notes = with_notes(edits, client, None, layout.notes), []
     if edits is not layout.edits or edits.tool_order or edits.edits_history:
@@ -237,8 +243,19 @@ STEPS = (
 )
 
 
+def _has_unmarkable_system(layout: Layout) -> bool:
+    """Whether its system text is worth an entry of its own, which no marker could end."""
+    turn, client = layout.turn, layout.turn.client
+    if not (client.ends_system_unmarkably and turn.rules.marker_style and layout.may_rearrange):
+        return False
+    is_large = tokens_in(client.tools + client.system) >= turn.rules.profile.min_tokens
+    return is_large and not (client.marks_itself or client.traits.is_partial)
+
+
 def _notes_would_pile_up(turn: LayoutInput, past: Past) -> bool:
     """Where thinking is bound and replayed, every note stays in the history, unless the host can hide it."""
+    if turn.prompt.traits.is_partial:  # So it does in a history that the provider keeps.
+        return True
     if turn.rules.scoped_notes or not turn.rules.profile.binds_thinking:
         return False
     return bool(turn.signatures) or (past.history.last_reply < 0 and turn.prompt.traits.thinks)

@@ -53,7 +53,9 @@ def _difference(
     )
     entry = last_entry(earlier)
     has_expired = entry is not None and entry.expires_at <= turn.now
-    may_blame_history = not (changed or (has_expired and turn.request.holds_from_here))
+    may_blame_history = not (
+        changed or turn.prompt.traits.is_partial or (has_expired and turn.request.holds_from_here)
+    )
     if may_blame_history and _has_slid(past, earlier):
         return pb.VERDICT_WINDOW_SLIDING, "the oldest messages were dropped" + _worth_of_holding(
             turn, past, earlier

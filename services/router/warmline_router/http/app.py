@@ -10,7 +10,7 @@ from warmline import asgi
 from warmline.asgi import Message, Probes, Receive, Send
 from warmline.auth import Caller
 from warmline.dialects import Dialect, dialect_at, dialect_with
-from warmline.errors import NotFound, RateLimited, WarmlineError
+from warmline.errors import NotFound, RateLimited, UseHttp, WarmlineError
 from warmline_router.http import browsers
 from warmline_router.http.bodies import chunks_of, is_large_upload, read_body, read_form
 from warmline_router.http.options import options_from
@@ -58,6 +58,8 @@ class HttpApp:
             client.extra_headers = browsers.admit(headers, self._settings, is_page=path in _PAGES)
             if scope["method"] == "OPTIONS":
                 await client.send(Response(200, browsers.preflight(headers), b""))
+            elif headers.get("upgrade", "").lower() == "websocket":
+                raise UseHttp("Warmline does not serve WebSockets; send the request over HTTP")
             elif path == _STATS_PAGE or (path in _PAGES and scope["method"] in ("GET", "HEAD")):
                 await self._show(scope, path, headers, client)
             else:

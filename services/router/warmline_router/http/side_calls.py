@@ -2,38 +2,45 @@
 
 import asyncio
 from collections.abc import AsyncIterable
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from warmline import jsonio
-from warmline.dialects import DIALECTS, translation
+from warmline.dialects import DIALECTS, Outcome, endpoints, translation
 from warmline.dialects.shapes import as_text, parse
-from warmline.errors import NotFound, Unavailable
+from warmline.errors import NotFound, TooLarge, Unavailable
+from warmline.jsonio import Json
 from warmline.providers import Call, Refusal
 from warmline.providers.base import salted
 from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown
 from warmline.upstreams.client import Reply
 from warmline.upstreams.resolving import Target
+from warmline.v1.common_pb2 import Usage
+from warmline.v1.stats_pb2 import UsageRecord
 from warmline_router.attempt import make_attempt
 from warmline_router.pipeline import Pipeline
+from warmline_router.reporting.accounting import usage_record
 from warmline_router.request import Parts, Request, Response
 from warmline_router.routing.ranking import home
 from warmline_router.sending.headers import credentials_for, for_client
 from warmline_router.spending import require_free
 
-# Other endpoints, such as files and batches, would show one tenant what another stored with the same key.
-_SAFE_TO_SHARE = ("/embeddings", "/completions", "/responses/compact")
 _GENERATING = ("/completions", "/responses/compact", *(dialect.endpoint for dialect in DIALECTS))
-_LISTING_SECONDS = 20
+_LISTING_SECONDS, _MOST_PAGES = 20, 100
+_CONVERSATION_DAYS = 3650  # They last until they are deleted.
 _JSON = {"content-type": "application/json"}
 
 
 class SideCalls:
     def __init__(self, pipeline: Pipeline, runtime: Runtime) -> None:
         self._pipeline, self._upstreams, self._runtime = pipeline, pipeline.upstreams, runtime
+        self._objects = pipeline.routing.objects
 
     async def count_tokens(self, request: Request) -> Parts:
         """Counts what would really be sent, and changes nothing. Counting refuses pins."""
         pipeline = self._pipeline
+        request = await pipeline.routing.continued(request)
         choice = await pipeline.routing.first_choice(request)
         request = await pipeline.windows.hold(request, choice, dry_run=True)
         context = await pipeline.gather(request, choice, dry_run=True)
@@ -63,13 +70,16 @@ class SideCalls:
             if each is first.upstream
             or (caller.may_use_configured_keys and (each.has_key or not caller.provider_key))
         ]
-        replies = await asyncio.gather(*(self._list(request, target) for target in targets))
-        listings = [reply for reply in replies if reply.status == 200]
-        if len(listings) < 2:
-            yield (listings or replies)[0]
+        if len(targets) == 1 and first.dialect is request.dialect:
+            async for part in self._forwarded(request, first, "GET"):
+                yield part
             return
-        merged = request.dialect.replies.model_list(parse(reply.body or b"") for reply in listings)
-        yield Response(200, dict(_JSON), jsonio.dumps(merged))
+        replies = await asyncio.gather(*(self._list(request, target) for target in targets))
+        if listed := [page for reply in replies if isinstance(reply, list) for page in reply]:
+            page = endpoints.page_of(request.dialect.replies.model_list(listed), request.query)
+            yield Response(200, dict(_JSON), jsonio.dumps(page))
+        else:
+            yield next(reply for reply in replies if isinstance(reply, Response))
 
     async def forward(
         self, request: Request, method: str, upload: AsyncIterable[bytes] | None = None
@@ -77,12 +87,18 @@ class SideCalls:
         """Any other endpoint, unread but for its model. An `upload` has been sent when this returns."""
         path, fields = request.resource, parse(request.body)
         model = path.removeprefix("/models/") if path.startswith("/models/") else as_text(fields.get("model"))
-        pool = self._upstreams.pool(model[:512], request.dialect, request.caller, request.options.upstream)
-        target = home([each for each in pool if each.key != "none"], request.tenant)
-        is_open = path in _SAFE_TO_SHARE or (method == "GET" and path.startswith("/models/"))
-        if not is_open and (self._runtime.settings.needs_keys or target.key == "configured"):
+        if upload and endpoints.may_name_objects(path):
+            raise TooLarge("the request is larger than 32 MB")
+        target, origin = await self._destination(request, model[:512])
+        if method == "POST":
+            is_open = path in endpoints.STATELESS or path == endpoints.NEW_CONVERSATION
+        else:
+            is_open = method == "GET" and path.startswith("/models/")
+        is_own = origin and endpoints.object_at(path)
+        # Others, such as files and batches, would show one tenant what another stored with the same key.
+        if not (is_open or is_own) and (self._runtime.settings.needs_keys or target.key == "configured"):
             raise NotFound("Warmline does not serve this endpoint where an upstream is shared")
-        if allowance := request.caller.allowance:
+        if (allowance := request.caller.allowance) and not (is_own or path == endpoints.NEW_CONVERSATION):
             require_free(allowance, method, model, fields, target)
         if fields and path in _GENERATING and target.route.cache_salt:
             request = replace(
@@ -90,23 +106,83 @@ class SideCalls:
             )
         if upload:
             return _relayed(await self._send(request, target, method, upload))
+        if method == "POST" and path == endpoints.NEW_CONVERSATION:
+            return self._created(request, target)
+        if origin and is_own:
+            return self._polled(request, target, method, origin)
         return self._forwarded(request, target, method)
+
+    async def _destination(self, request: Request, model: str) -> tuple[Target, UsageRecord | None]:
+        """Where a call goes, and the call that made the stored object that it names."""
+        caller, named, origin = request.caller, request.options.upstream, None
+        if ids := endpoints.objects_named(request.resource, request.body):  # Any upstream may have them.
+            reachable = self._upstreams.reachable(caller.provider_key, named)
+            targets = [self._upstreams.pool("", request.dialect, caller, each.name)[0] for each in reachable]
+            origin = await self._objects.origin(caller, ids, targets)
+            for target in targets:
+                if origin and origin.upstream == target.name:
+                    return target, origin
+        pool = self._upstreams.pool(model, request.dialect, caller, named)
+        return home([each for each in pool if each.key != "none"], request.tenant), origin
 
     async def _forwarded(self, request: Request, target: Target, method: str) -> Parts:
         async for part in _relayed(await self._send(request, target, method)):
             yield part
 
-    async def _list(self, request: Request, target: Target) -> Response:
+    async def _created(self, request: Request, target: Target) -> Parts:
+        reply = await self._send(request, target, "POST")
+        if (made := endpoints.id_in(body := await reply.read())) and reply.status < 300:
+            call = usage_record(request, target, Usage())
+            call.session = call.session or made
+            await self._objects.keep(request.caller, [made], call, is_unbilled=False, days=_CONVERSATION_DAYS)
+        yield Response(reply.status, for_client(reply.headers), body)
+
+    async def _polled(self, request: Request, target: Target, method: str, origin: UsageRecord) -> Parts:
+        reply, replies = await self._send(request, target, method), endpoints.STORED_REPLIES
+        if "event-stream" not in reply.headers.get("content-type", ""):
+            await self._settle(request, origin, replies.outcome(parse(body := await reply.read())))
+            yield Response(reply.status, for_client(reply.headers), body)
+            return
+        reader = replies.open_stream()
+        async with aclosing(_relayed(reply)) as parts:
+            async for part in parts:
+                if isinstance(part, bytes) and reader.feed(part):
+                    await self._settle(request, origin, reader.outcome)
+                yield part
+
+    async def _settle(self, request: Request, origin: UsageRecord, outcome: Outcome) -> None:
+        """The first poll to find a background response finished records its usage and its items."""
+        if not (outcome.stop_reason and (ids := outcome.take_stored_objects())):
+            return
+        with suppress(DatabaseDown):
+            if await self._objects.claim_bill(request.caller, endpoints.object_at(request.resource)):
+                origin.usage.CopyFrom(outcome.usage)
+                origin.cached_without_us = True
+                self._pipeline.outbox.add(origin)
+                if allowance := request.caller.allowance:  # Its prompt was charged when it was sent.
+                    written = Usage(output_tokens=outcome.usage.output_tokens)
+                    self._runtime.budget.charge(allowance, written, origin.model, origin.upstream)
+                await self._objects.keep(request.caller, ids, origin, is_unbilled=False)
+
+    async def _list(self, request: Request, target: Target) -> list[Json] | Response:
+        """Every page of an upstream's models, or its error."""
+        pages: dict[str, Json] = {}
+        query = endpoints.page_query(request.query)
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
-                reply = await self._send(request, target, "GET")
-                body = translation(request.dialect, target.dialect).models(await reply.read())
+                while query is not None and query not in pages and len(pages) < _MOST_PAGES:
+                    asked = replace(request, query=query)
+                    body = await (reply := await self._send(asked, target, "GET")).read()
+                    if reply.status != 200 or not (page := parse(body)):
+                        return Response(reply.status, for_client(reply.headers), body)
+                    pages[query] = parse(translation(request.dialect, target.dialect).models(body))
+                    query = endpoints.page_query(request.query, page)
         except NotFound as error:
             return Response(404, dict(_JSON), request.dialect.error_body(404, str(error)))
         except (Unavailable, TimeoutError) as error:
             message = str(error) or "the upstream did not answer in time"
             return Response(503, dict(_JSON), request.dialect.error_body(503, message))
-        return Response(reply.status, for_client(reply.headers), body)
+        return [*pages.values()]
 
     async def _send(
         self, request: Request, target: Target, method: str, upload: AsyncIterable[bytes] | None = None

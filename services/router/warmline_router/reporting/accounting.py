@@ -44,7 +44,7 @@ def report(
     outcome, share = result.outcome, attempt.client_marked_share
     record = usage_record(attempt.request, attempt.target, outcome.usage)
     record.session, record.status = attempt.session, result.status
-    record.partial = result.status < 300 and not outcome.complete
+    record.partial = result.status < 300 and not (outcome.complete or outcome.is_pending)
     record.first_token_seconds = result.first_byte_seconds
     record.cached_without_us = not attempt.target.is_claude or share is not None  # Only Claude needs markers.
     record.missed_layers.extend(missed_layers)

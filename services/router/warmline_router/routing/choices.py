@@ -1,5 +1,6 @@
 """Where a request goes first, and where next if it is not answered there."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warmline.prompt.blocks import fingerprint
@@ -12,6 +13,7 @@ from warmline_router.context.layouts import Layouts
 from warmline_router.reporting.metrics import FAILOVERS
 from warmline_router.request import Request
 from warmline_router.routing.host_health import HostHealth
+from warmline_router.routing.objects import StoredObjects
 from warmline_router.routing.pool_health import PoolHealth
 from warmline_router.routing.ranking import home
 from warmline_router.routing.retries import lower_limits
@@ -23,12 +25,17 @@ class Routing:
     def __init__(self, runtime: Runtime, upstreams: Upstreams, layouts: Layouts) -> None:
         self._upstreams, self._layouts = upstreams, layouts
         self.host_health, self.seats, self._health = HostHealth(runtime), Seats(runtime), PoolHealth(runtime)
+        self.objects = StoredObjects(runtime)
+
+    async def continued(self, request: Request) -> Request:
+        """One that goes on from what a provider keeps belongs to the upstream and session that made that."""
+        ids = request.prompt.stored_objects
+        return await self.objects.continued(request, ids, self._pool(request)) if ids else request
 
     async def first_choice(self, request: Request) -> Choice:
-        model, named = request.prompt.model, request.options.upstream
-        pool = self._upstreams.pool(model, request.dialect, request.caller, named)
+        pool = self._pool(request)
         if allowance := request.caller.allowance:
-            require_models(allowance, model, request.prompt.fields, pool)
+            require_models(allowance, request.prompt.model, request.prompt.fields, pool)
         if len(pool) == 1:
             return Choice(pool, pool[0], await self.host_health.limits(request, pool[0]))
         guess = Choice(pool, home(pool, request.tenant), Limits())
@@ -62,6 +69,10 @@ class Routing:
     def others_up(self, choice: Choice) -> list[Target]:
         return [each for each in choice.pool if each is not choice.target and self._health.is_up(each)]
 
+    def _pool(self, request: Request) -> Sequence[Target]:
+        model, named = request.prompt.model, request.options.upstream
+        return self._upstreams.pool(model, request.dialect, request.caller, named)
+
     async def _among(self, request: Request, choice: Choice, members: list[Target]) -> Choice:
         """A request that goes on from what a member has stored keeps its seat, however that member fares."""
         if not request.spoken_to(choice.target).prompt.outline.traits.is_partial:
@@ -72,7 +83,7 @@ class Routing:
     async def _conversation(self, request: Request, guess: Choice) -> str:
         """Only servers of one's own are shared out by conversation, and only the assembler can tell which."""
         outline = request.spoken_to(guess.target).prompt.outline
-        if not guess.pool[0].self_hosted or outline.traits.is_partial or outline.traits.is_kept:
+        if not guess.pool[0].self_hosted or outline.traits.is_partial:
             return ""
         if request.options.session:
             return request.options.session

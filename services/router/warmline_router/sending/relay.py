@@ -25,7 +25,7 @@ async def relay(attempt: Attempt, result: Result) -> Parts:
     if result.awaits_summary:
         yield Response(503, dict(_RETRY_HEADERS), request.dialect.error_body(503, _RETRY_MESSAGE))
         return
-    if not _is_stream(attempt, reply):
+    if not is_stream(attempt, reply):
         body = await reply.read()
         result.first_byte_seconds = time.monotonic() - request.arrived
         if reply.status < 300:
@@ -50,7 +50,7 @@ async def relay(attempt: Attempt, result: Result) -> Parts:
     yield ending
 
 
-def _is_stream(attempt: Attempt, reply: Reply) -> bool:
+def is_stream(attempt: Attempt, reply: Reply) -> bool:
     kind = reply.headers.get("content-type", "")  # Some relays label their streams as plain text.
     is_whole = "json" in kind and attempt.request.dialect.stream_query in attempt.request.query
     return reply.status == 200 and ("event-stream" in kind or (attempt.is_streamed and not is_whole))

@@ -5,10 +5,13 @@ import logging
 from warmline.complaints import Complaints
 from warmline.dialects.shapes import parse
 from warmline.errors import Unavailable
+from warmline.providers.refusals import status_of_event
 from warmline.runtime import Runtime
 from warmline_router.admission import Admission
 from warmline_router.attempt import Attempt, Result
 from warmline_router.sending.fan_out import FanOut
+from warmline_router.sending.opening import OpenedReply
+from warmline_router.sending.relay import is_stream
 
 log = logging.getLogger(__name__)
 log.addFilter(Complaints())
@@ -25,6 +28,8 @@ class Sender:
         attempt.request.release()
         async with self._fan_out.in_order(attempt):
             await self._send(attempt, result, self._timeout)
+            if len(attempt.choice.pool) > 1:  # Else there is nobody to turn to, and no reason to wait.
+                await _read_opening(attempt, result)
         self.admission.note_status(attempt.request.tenant, result.status)
 
     async def send_and_read(self, attempt: Attempt, timeout: float | None = None) -> Result:
@@ -46,3 +51,11 @@ class Sender:
         except Unavailable as error:
             log.warning("No answer from %s: %s", attempt.target.name, error)
             result.failure = error
+
+
+async def _read_opening(attempt: Attempt, result: Result) -> None:
+    """The reply keeps its own status, so if no member takes over, the client gets the stream as it came."""
+    if result.reply and is_stream(attempt, result.reply):
+        result.reply = opened = OpenedReply(result.reply)
+        if status := status_of_event(event := await opened.first_event()):
+            result.status, result.refusal = status, attempt.target.provider.classify(status, event)

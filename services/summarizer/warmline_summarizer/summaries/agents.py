@@ -57,7 +57,8 @@ def _mostly_calls_tools(history: list[Block]) -> bool:
     """An agent mostly answers its tools; a chat that merely has tools mostly answers its user."""
     results = [block for block in history if block.is_result]
     with_results = {block.message for block in results}
-    replies = sorted({block.message for block in history if block.role == "assistant"})
+    said = {block.message for block in history if block.role == "assistant"}
+    replies = sorted(number for number in said if number + 1 not in said)  # One may span several messages.
     calls_tool = [reply + 1 in with_results for reply in replies]
     rounds, turns = calls_tool.count(True), calls_tool.count(False) + 1
     # A few large results fill a history before its rhythm shows. A chat is summarised some turns later.

@@ -15,7 +15,7 @@ from warmline.v1.summarizer_pb2 import (
 
 IDLE_FULLNESS = 0.75
 
-_OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id")
+_OWN_CONTEXT_HEADERS = ("x-claude-code-session-id", "x-parent-session-id", "x-codex-turn-metadata")
 _TURNS_TO_WATCH = 5
 
 

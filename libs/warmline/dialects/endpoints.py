@@ -1,0 +1,72 @@
+"""The providers' endpoints besides generation: which of them store nothing, and how models are listed."""
+
+import re
+from urllib.parse import parse_qsl, urlencode
+
+from warmline.dialects.responses import RESPONSES
+from warmline.dialects.shapes import as_objects, as_text, parse
+from warmline.jsonio import Json, loads
+
+# What is posted to these leaves nothing behind that another holder of the key could fetch.
+STATELESS = frozenset(
+    {"/embeddings", "/completions", "/moderations", "/rerank", "/responses/compact"}
+    | {"/audio/speech", "/audio/transcriptions", "/audio/translations"}
+    | {"/images/generations", "/images/edits", "/images/variations"}
+)
+NEW_CONVERSATION = "/conversations"
+STORED_REPLIES = RESPONSES.replies
+
+_OBJECT = re.compile(r"/(?:responses|conversations)/([\w-]+)(?:/cancel|/input_items|/items(?:/[\w-]+)?)?")
+_PAGING = ("after_id", "before_id", "limit", "pageToken")
+
+
+def object_at(path: str) -> str:
+    """The id of the stored response or conversation that this path reads, changes or deletes."""
+    return found[1] if path not in STATELESS and (found := _OBJECT.fullmatch(path)) else ""
+
+
+def may_name_objects(path: str) -> bool:
+    return path.startswith((f"{RESPONSES.endpoint}/", NEW_CONVERSATION))
+
+
+def objects_named(path: str, body: bytes) -> list[str]:
+    """The stored objects that a call's path and body reach for. Raises if the body cannot be read."""
+    if not may_name_objects(path):
+        return []
+    fields = loads(body) if body.strip() else {}
+    prompt = RESPONSES.prompts.read(fields | {"input": fields["items"]} if "items" in fields else fields)
+    return [*filter(None, [object_at(path)]), *prompt.stored_objects]
+
+
+def id_in(body: bytes) -> str:
+    return as_text(parse(body).get("id"))
+
+
+def page_query(query: str, page: Json | None = None) -> str | None:
+    """A client's query, for the first page of models or the one after `page`. `None` after the last."""
+    kept = [pair for pair in parse_qsl(query, keep_blank_values=True) if pair[0] not in _PAGING]
+    match page:
+        case None:
+            return urlencode(kept)
+        case {"has_more": True, "last_id": str(last)}:
+            return urlencode([*kept, ("after_id", last)])
+        case {"nextPageToken": str(token)} if token:
+            return urlencode([*kept, ("pageToken", token)])
+    return None
+
+
+def page_of(listing: Json, query: str) -> Json:
+    """The part of a whole list that the query asks for. Only Anthropic's clients ask for one."""
+    if not (models := {str(model.get("id")): model for model in as_objects(listing.get("data"))}):
+        return listing
+    names, asked = [*models], dict(parse_qsl(query))
+    limit = int(text) if re.fullmatch(r"[1-9][0-9]{0,5}", text := asked.get("limit", "")) else len(names)
+    if (before := asked.get("before_id")) in models:
+        names = names[: names.index(before)]
+        shown = names[-limit:]
+    else:
+        names = names[names.index(after) + 1 :] if (after := asked.get("after_id")) in models else names
+        shown = names[:limit]
+    ends = {"first_id": shown[0], "last_id": shown[-1]} if shown else {}
+    listed = [models[name] for name in shown]
+    return listing | {"data": listed, "has_more": len(shown) < len(names), **ends}

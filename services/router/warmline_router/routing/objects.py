@@ -1,0 +1,135 @@
+"""What providers keep for tenants: responses, their items, and conversations.
+
+A key opens all that was stored with it, so where tenants share one, the gateway notes whose each object is.
+It also notes which upstream and session made it, since a request that goes on from there shows neither.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from warmline.auth import Caller
+from warmline.errors import NotFound
+from warmline.runtime import Runtime
+from warmline.storage.database import DatabaseDown, metadata
+from warmline.upstreams.resolving import Target
+from warmline.v1.common_pb2 import Options
+from warmline.v1.stats_pb2 import UsageRecord
+from warmline_router.request import Request
+
+provider_objects = sa.Table(
+    "provider_objects",
+    metadata,
+    sa.Column("name", sa.String, primary_key=True),  # A keyed hash of its id.
+    sa.Column("tenant", sa.String, primary_key=True),
+    sa.Column("session", sa.String, nullable=False),  # Hashed too.
+    sa.Column("sealed", sa.LargeBinary, nullable=False),  # The UsageRecord of the call that made it.
+    sa.Column("is_unbilled", sa.Boolean, nullable=False),  # It was still being written when that call ended.
+    sa.Column("expires_at", sa.Double, nullable=False, index=True),
+    sa.Index("ix_provider_objects_owner", "tenant", "session"),
+)
+
+_ROW = provider_objects.c
+_REPLY_DAYS = 31  # OpenAI promises thirty.
+_SWEEP_SECONDS = 600
+_NAMES_AT_ONCE = 5000
+
+
+class StoredObjects:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._database, self._vault = runtime, runtime.database, runtime.vault
+        runtime.sweep_every(_SWEEP_SECONDS, self._sweep)
+
+    async def keep(
+        self,
+        caller: Caller,
+        ids: Sequence[str],
+        call: UsageRecord,
+        *,
+        is_unbilled: bool,
+        days: int = _REPLY_DAYS,
+    ) -> None:
+        """Returns once every replica knows, since the client's next request may come at once."""
+        row = {
+            "tenant": caller.tenant,
+            "session": self._name(call.session),
+            "sealed": self._vault.seal(caller.tenant, call.SerializeToString()),
+            "is_unbilled": is_unbilled,
+            "expires_at": self._runtime.clock.now() + days * 86_400,
+        }
+        insert = self._database.insert(provider_objects)
+        upsert = insert.on_conflict_do_update(index_elements=["name", "tenant"], set_=dict(insert.excluded))
+
+        def write(sql: sa.Connection) -> None:
+            if not self._runtime.erasures.guard(sql, [caller])(caller, call.session):
+                sql.execute(upsert, [row | {"name": self._name(each)} for each in set(ids)])
+
+        with suppress(DatabaseDown):
+            await self._database.run_briefly(write)
+
+    async def origin(self, caller: Caller, ids: Sequence[str], pool: Sequence[Target]) -> UsageRecord | None:
+        """The call that made the first of these, if known. Raises if any is out of this caller's reach.
+
+        Where nobody needs a key, all callers are the operator's, so what nobody is known to own is theirs.
+        """
+        is_shared = any(self._is_shared(target, caller) for target in pool)
+        is_strict = is_shared and self._runtime.settings.needs_keys
+        names = {self._name(each): each for each in ids}
+        try:
+            rows = await self._database.run_patiently(lambda sql: _rows_named(sql, [*names]))
+        except DatabaseDown:
+            if is_strict:
+                raise
+            return None
+        own = {row.name: row.sealed for row in rows if row.tenant == caller.tenant}
+        guarded = names if is_strict else [row.name for row in rows if is_shared]
+        if foreign := [names[name] for name in guarded if name not in own]:
+            raise NotFound(
+                f"{foreign[0][:80]!r} was not made through Warmline by this tenant, or has expired"
+            )
+        sealed = own.get(self._name(ids[0]))
+        plain = sealed and self._vault.open_if_intact(caller.tenant, sealed)
+        return UsageRecord.FromString(plain) if plain else None
+
+    async def continued(self, request: Request, ids: Sequence[str], pool: Sequence[Target]) -> Request:
+        """The request, as if it named the upstream that has these objects, and their session."""
+        if (origin := await self.origin(request.caller, ids, pool)) is None:
+            return request
+        options = Options(session=origin.session)
+        if any(target.name == origin.upstream for target in pool):
+            options.upstream = origin.upstream
+        options.MergeFrom(request.options)
+        continued = replace(request, options=options)
+        vars(continued).update(prompt=request.prompt, arrived=request.arrived)  # Spares a second parse.
+        return continued
+
+    async def claim_bill(self, caller: Caller, object_id: str) -> bool:
+        """True once for an object whose usage is yet to be recorded, however many replicas ask."""
+        theirs = (_ROW.name == self._name(object_id), _ROW.tenant == caller.tenant, _ROW.is_unbilled)
+        claim = provider_objects.update().where(*theirs).values(is_unbilled=False)
+        return bool(await self._database.run(lambda sql: sql.execute(claim).rowcount))
+
+    async def erase(self, tenant: str, session: str) -> int:
+        theirs = [_ROW.tenant == tenant, *([_ROW.session == self._name(session)] if session else [])]
+        delete = provider_objects.delete().where(*theirs)
+        return await self._runtime.erasures.erase(tenant, [session], lambda sql: sql.execute(delete).rowcount)
+
+    def _is_shared(self, target: Target, caller: Caller) -> bool:
+        """A provider keeps callers' own keys apart. A server of one's own may not look at them."""
+        is_unchecked = not caller.provider_key or target.upstream.may_be_self_hosted
+        return target.key == "configured" or (self._runtime.settings.needs_keys and is_unchecked)
+
+    def _name(self, text: str) -> str:
+        return self._vault.digest("provider object", text)[:16].hex()
+
+    async def _sweep(self) -> None:
+        expired = provider_objects.delete().where(_ROW.expires_at < self._runtime.clock.believed())
+        await self._database.run(lambda sql: sql.execute(expired))
+
+
+def _rows_named(sql: sa.Connection, names: Sequence[str]) -> list[sa.Row[str, str, bytes]]:
+    select = sa.select(_ROW.name, _ROW.tenant, _ROW.sealed)
+    batches = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
+    return [row for batch in batches for row in sql.execute(select.where(_ROW.name.in_(batch)))]
