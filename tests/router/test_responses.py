@@ -167,3 +167,11 @@ async def test_a_websocket_is_told_to_use_http(start_gateway):
     gateway = await start_gateway()
     reply = await gateway.http.get(PATH, headers={"connection": "Upgrade", "upgrade": "websocket"})
     assert (reply.status_code, gateway.provider.received) == (426, [])
+
+
+def test_a_transcript_has_what_tools_were_asked_and_returned_but_no_reasoning():
+    items = [*exchange(0, 1)[:4], {"type": "shell_call_output", "call_id": "b", "output": [{"stdout": "Hi"}]}]
+    prompt = RESPONSES.prompts.read({"input": items})
+    _, thought, call, result, shell = map(prompt.transcribed, range(5))
+    assert (thought, result) == (("assistant", ""), ("tool", "Found."))
+    assert call[0] == "assistant" and "called a" in call[1] and "Hi" in shell[1]

@@ -10,7 +10,7 @@ from propcache.api import cached_property
 from warmline.dialects.fields import forces_a_tool, model_in, objects_in
 from warmline.dialects.prompt import IMAGE_TOKENS, SHORTEST_REASONING_REPLY, SYSTEM_ROLES, Prompt
 from warmline.dialects.shapes import as_object, as_text
-from warmline.jsonio import Json
+from warmline.jsonio import Json, dumps
 from warmline.models.profiles import ModelProfile
 from warmline.prompt.blocks import Block, Kind
 
