@@ -239,3 +239,16 @@ async def test_a_trace_line_can_be_warmed(start_gateway, tmp_path):
     (sent,) = gateway.provider.received
     assert (sent.path, sent.headers["x-goog-api-key"]) == (path(), KEY)
     assert sent.usage.output <= sent.body["generationConfig"]["maxOutputTokens"]
+
+
+async def test_a_shared_key_serves_embeddings_by_their_model_but_keeps_no_caches(start_gateway):
+    models = [MODEL, "gemini-embedding-001"]
+    gateway = await start_gateway(upstreams=[{"api_key": "shared", "models": models}])
+    embedding = path("batchEmbedContents", model=models[1])
+    await gateway.http.post(f"{embedding}?key={KEY}", json={"requests": []})
+    cache = await gateway.http.post(
+        "/v1beta/cachedContents", json={"model": f"models/{MODEL}"}, headers=SIGNED
+    )
+    assert "where an upstream is shared" in cache.json()["error"]["message"]
+    (sent,) = gateway.provider.received
+    assert (sent.path, sent.query, sent.headers["x-goog-api-key"]) == (embedding, "", "shared")

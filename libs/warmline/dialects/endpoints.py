@@ -3,6 +3,7 @@
 import re
 from urllib.parse import parse_qsl, urlencode
 
+from warmline.dialects.gemini.paths import CACHES, EMBEDDING, place_named
 from warmline.dialects.responses import RESPONSES
 from warmline.dialects.shapes import as_objects, as_text, parse
 from warmline.jsonio import Json, loads
@@ -18,6 +19,19 @@ STORED_REPLIES = RESPONSES.replies
 
 _OBJECT = re.compile(r"/(?:responses|conversations)/([\w-]+)(?:/cancel|/input_items|/items(?:/[\w-]+)?)?")
 _PAGING = ("after_id", "before_id", "limit", "pageToken")
+
+
+def is_stateless(path: str) -> bool:
+    return path in STATELESS or EMBEDDING.fullmatch(path) is not None
+
+
+def model_named(path: str, fields: Json) -> str:
+    if embedding := EMBEDDING.fullmatch(path):
+        return embedding[1]
+    if path.startswith("/models/"):
+        return path.removeprefix("/models/")
+    model = as_text(fields.get("model"))
+    return place_named(model).model if path == CACHES else model
 
 
 def object_at(path: str) -> str:

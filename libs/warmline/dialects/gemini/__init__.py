@@ -13,7 +13,7 @@ from warmline.v1.common_pb2 import DIALECT_GEMINI
 
 _KEY_HEADER = "x-goog-api-key"
 _KEY_IN_QUERY = re.compile(r"(?:^|&)(?:\$|%24)?key=([^&]*)")
-_COLLECTIONS = ("/models", "/tunedModels", "/cachedContents", "/files", "/batches", "/interactions")
+_COLLECTIONS = ("/models", "/tunedModels", paths.CACHES, "/files", "/batches", "/interactions")
 
 
 class _Gemini(Dialect):

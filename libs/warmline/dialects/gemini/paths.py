@@ -9,10 +9,12 @@ from warmline.errors import InvalidRequest
 GENERATE, STREAM, COUNT = "generateContent", "streamGenerateContent", "countTokens"
 AS_EVENTS = "alt=sse"  # Without this in its query, a stream is one JSON array.
 USUAL_VERSION = "v1beta"  # It has all of v1, and more.
+CACHES = "/cachedContents"
 
 _VERSION = r"v1(?:alpha|beta)?"
 VERSIONED = re.compile(rf"(?:/upload|/download)?/{_VERSION}(?=/)")
 CALL = re.compile(rf"(?:/{_VERSION})?/models/.+:({GENERATE}|{STREAM}|{COUNT})")
+EMBEDDING = re.compile(r"/models/([^/]+):(?:embedContent|batchEmbedContents)")
 _NAME = re.compile(rf"(?:/?({_VERSION})/)?(?:/?models/)?(.*)", re.DOTALL)
 
 

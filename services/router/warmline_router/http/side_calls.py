@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from warmline import jsonio
 from warmline.dialects import DIALECTS, Outcome, endpoints, translation
-from warmline.dialects.shapes import as_text, parse
+from warmline.dialects.shapes import parse
 from warmline.errors import NotFound, TooLarge, Unavailable
 from warmline.jsonio import Json
 from warmline.providers import Call, Refusal
@@ -86,12 +86,12 @@ class SideCalls:
     ) -> Parts:
         """Any other endpoint, unread but for its model. An `upload` has been sent when this returns."""
         path, fields = request.resource, parse(request.body)
-        model = path.removeprefix("/models/") if path.startswith("/models/") else as_text(fields.get("model"))
+        model = endpoints.model_named(path, fields)
         if upload and endpoints.may_name_objects(path):
             raise TooLarge("the request is larger than 32 MB")
         target, origin = await self._destination(request, model[:512])
         if method == "POST":
-            is_open = path in endpoints.STATELESS or path == endpoints.NEW_CONVERSATION
+            is_open = endpoints.is_stateless(path) or path == endpoints.NEW_CONVERSATION
         else:
             is_open = method == "GET" and path.startswith("/models/")
         is_own = origin and endpoints.object_at(path)
