@@ -4,10 +4,11 @@ import sys
 
 import httpx
 import uvicorn
-from httpx_aiohttp import AiohttpTransport
+
+from warmline.upstreams.network import Network
 
 port, upstream = sys.argv[1:]
-transport = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
+transport = Network()
 url = httpx.URL(f"{upstream}/v1/messages")
 
 

@@ -176,7 +176,7 @@ async def test_a_request_that_the_upstream_read_and_dropped_is_not_sent_again(st
 
 async def test_a_connection_that_went_stale_fails_no_request(start_gateway, cleanup, monkeypatch):
     monkeypatch.setattr(
-        "warmline.upstreams.client._STALE_SECONDS", 60
+        "warmline.upstreams.network._STALE_SECONDS", 60
     )  # However late a busy machine sees the reset.
     answered = []
 

@@ -13,7 +13,7 @@ from warmline.models.prices import PriceList
 from warmline.prompt.blocks import BYTES_PER_TOKEN
 from warmline.settings import LOOPBACK_HOSTS, Settings
 from warmline.trace import PSEUDONYM, Call
-from warmline.upstreams.client import Network
+from warmline.upstreams.network import Network
 from warmline.v1.stats_pb2 import GetStatsRequest, Totals
 from warmline_cli.replay.player import Failure, open_player, throw_away
 from warmline_cli.replay.survey import Survey

@@ -16,6 +16,7 @@ from propcache.api import cached_property
 from xxhash import xxh3_64_intdigest
 
 from warmline.dialects.fields import MARKER_FIELDS, asks_for_thinking, marker_of, name_of, without_marker
+from warmline.dialects.memo import blocks_by_run
 from warmline.dialects.shapes import as_object, as_objects, as_text
 from warmline.jsonio import Json, dumps, dumps_long
 from warmline.models.profiles import ModelProfile
@@ -86,17 +87,17 @@ class Prompt(ABC):
 
     @cached_property
     def outline(self) -> Outline:
-        tools = [(number, tool) for number, tool in enumerate(self.tools) if not tool.get("defer_loading")]
+        tools = blocks_by_run((type(self), "tools"), self.tools, self._tool_blocks)
         system, history = self.system_blocks, self.blocks_of(self.messages)
         texts = [self.text_of(block, self.system) for block in system]
         signed = {block.message for block in history if block.kind == "thinking" or block.part < 0}
         signatures = {number: self.signature_in(self.messages[number]) for number in sorted(signed)}
         return Outline(
             self.model,
-            [self.opaque_block(number, 0, "tools", "other", tool, True) for number, tool in tools],
+            tools,
             system,
             history,
-            [name_of(tool) for _, tool in tools],
+            [name_of(self.tools[block.message]) for block in tools],
             ["" if text.startswith(ATTRIBUTION) else text for text in texts],
             {number: signature for number, signature in signatures.items() if signature},
             Traits(**self._usual_traits(history) | self.traits),
@@ -282,16 +283,20 @@ class Prompt(ABC):
         return self.fields
 
     def blocks_of(self, messages: Sequence[Json]) -> list[Block]:
-        blocks = []
-        for number, message in enumerate(messages):
-            role, content = message.get("role"), message.get("content")
-            if type(content) is str and len(message) == 2 and (role == "user" or role == "assistant"):
-                blocks.append(text_block(number, 0, role, content))  # Most of any long chat.
-            else:
-                blocks += self.message_blocks(number, message) or [
-                    text_block(number, 0, self.role_of(message), "")
-                ]
-        return blocks
+        return blocks_by_run(type(self), messages, self._never_empty_blocks)
+
+    def _never_empty_blocks(self, number: int, message: Json) -> list[Block]:
+        role, content = message.get("role"), message.get("content")
+        if type(content) is list and len(content) == 1 and type(part := content[0]) is dict:
+            content = part.get("text") if len(part) == 2 and part.get("type") == self.TEXT else None
+        if type(content) is str and len(message) == 2 and (role == "user" or role == "assistant"):
+            return [text_block(number, 0, role, content)]  # Most of any long chat.
+        return self.message_blocks(number, message) or [text_block(number, 0, self.role_of(message), "")]
+
+    def _tool_blocks(self, number: int, tool: Json) -> list[Block]:
+        return (
+            [] if tool.get("defer_loading") else [self.opaque_block(number, 0, "tools", "other", tool, True)]
+        )
 
     def message_blocks(self, number: int, message: Json) -> list[Block]:
         role = str(message.get("role"))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import attrgetter
+from weakref import WeakValueDictionary
 
 import msgspec
 from propcache.api import cached_property
@@ -36,7 +37,7 @@ class Traits(msgspec.Struct, frozen=True, array_like=True, kw_only=True, gc=Fals
     user_after_tool: bool = True  # The user's text may follow a tool's result.
 
 
-class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
+class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True, weakref=True):
     model: str
     tools: list[Block]
     system: list[Block]
@@ -48,6 +49,8 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
 
     @staticmethod
     def unpack(data: bytes) -> "Outline":
+        if (latest := _latest.get(len(data))) and latest.packed == data:  # It has not left this process.
+            return latest
         try:
             return _decoder.decode(data)
         except msgspec.DecodeError:
@@ -55,7 +58,8 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, dict=True):
 
     @cached_property
     def packed(self) -> bytes:
-        return _encoder.encode(self)
+        _latest[len(packed := _encoder.encode(self))] = self
+        return packed
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -102,4 +106,5 @@ def newest_input(history: Sequence[Block], *, with_tools: bool = True) -> int | 
     return next((block.message for block in reversed(history) if block.role in roles), None)
 
 
+_latest: WeakValueDictionary[int, Outline] = WeakValueDictionary()  # By their packed size.
 _encoder, _decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Outline)

@@ -148,12 +148,9 @@ class GeminiPrompt(Prompt):
     def thinking_in(self, message: Json) -> list[Json]:
         return []  # Thought signatures are bound to no prefix, and always go back as they came.
 
-    def blocks_of(self, messages: Sequence[Json]) -> list[Block]:
-        blocks = []
-        for number, message in enumerate(messages):
-            role, parts = self.role_of(message), self.parts_of(message) or [{"text": ""}]
-            blocks += [self.part_block(number, at, role, part) for at, part in enumerate(parts)]
-        return blocks
+    def message_blocks(self, number: int, message: Json) -> list[Block]:
+        role = self.role_of(message)
+        return [self.part_block(number, at, role, part) for at, part in enumerate(self.parts_of(message))]
 
     def part_block(self, number: int, at: int, role: str, part: Any) -> Block:
         """Clients drop old signatures as they please, so a block is known without its own."""

@@ -1,0 +1,37 @@
+"""A chat's next request is nearly its last one again, so the blocks of what is unchanged are reused.
+
+Messages and tools are taken in runs, each known by a keyed hash. Only hashes are kept, never text.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+
+from cachetools import LRUCache
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from warmline.jsonio import Json, dumps_long
+from warmline.prompt.blocks import Block
+
+_RUN = 16
+_MOST_BLOCKS = 60_000  # About 10 MB.
+
+# GMAC is several times as fast as SHA-256. Its tags never leave the process, so one nonce will do.
+_sign, _NONCE = AESGCM(os.urandom(16)).encrypt, bytes(12)
+_known: LRUCache[object, list[Block]] = LRUCache(_MOST_BLOCKS, getsizeof=lambda blocks: len(blocks) + 1)
+
+
+def blocks_by_run(
+    kind: object, items: Sequence[Json], read: Callable[[int, Json], list[Block]]
+) -> list[Block]:
+    """What `read` gives for an item and its number must depend on nothing but those and the `kind`."""
+    blocks: list[Block] = []
+    for start in range(0, len(items), _RUN):
+        run, key = items[start : start + _RUN], None
+        if len(run) == _RUN:  # The last one is still growing.
+            key = (kind, start, _sign(_NONCE, b"", dumps_long(run)))
+        if key is None or (found := _known.get(key)) is None:
+            found = [block for number, item in enumerate(run, start) for block in read(number, item)]
+            if key and len(found) < _MOST_BLOCKS:
+                _known[key] = found
+        blocks += found
+    return blocks

@@ -1,0 +1,194 @@
+"""Connections to upstreams: aiohttp, behind httpx's interface for transports. httpx's own is far slower."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cached_property, lru_cache
+from ssl import SSLContext
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import aiohttp_socks
+import httpx
+import yarl
+
+from warmline.errors import NotSent, Unavailable
+from warmline.settings import LOOPBACK_HOSTS
+
+_CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 4.0  # Under the five seconds after which many servers close an idle connection.
+_STALE_SECONDS = 1.0  # A connection that was already closed fails within a round trip.
+_RESET_SECONDS = 0.1
+_CHECKS_FOR_SILENCE = 8
+_SOCKS_ERRORS = (
+    aiohttp_socks.ProxyError,
+    aiohttp_socks.ProxyConnectionError,
+    aiohttp_socks.ProxyTimeoutError,
+)
+_SOCKS4, _SOCKS5 = aiohttp_socks.ProxyType.SOCKS4, aiohttp_socks.ProxyType.SOCKS5
+_SOCKS = {"socks": _SOCKS5, "socks5": _SOCKS5, "socks5h": _SOCKS5, "socks4": _SOCKS4, "socks4a": _SOCKS4}
+_SOCKS_PORT = 1080
+
+_sockets_used: ContextVar[list[int]] = ContextVar("sockets_used")
+
+
+class Network(httpx.AsyncBaseTransport):
+    """Sends a request again only if the host cannot have read it, so that nothing is billed twice.
+
+    A host that closes a connection with our bytes unread resets it. One that has read them closes it cleanly.
+    """
+
+    def __init__(self) -> None:
+        self._sessions: dict[tuple[httpx.URL | None, bool], aiohttp.ClientSession] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        used: list[int] = []
+        _sockets_used.set(used)
+        started = time.monotonic()
+        try:
+            return await self._send(request, pools=True)
+        except aiohttp.ClientConnectionError as error:
+            if isinstance(error, TimeoutError) or not isinstance(request.stream, httpx.ByteStream):
+                raise
+            is_prompt = time.monotonic() - started < _STALE_SECONDS
+            if not (_was_unsent(error) or (is_prompt and used and await _was_reset(used[-1]))):
+                raise
+            return await self._send(request, pools=False)  # The pool's others may be just as stale.
+        finally:
+            for each in used:
+                socket.close(each)
+
+    async def aclose(self) -> None:
+        for session in self._sessions.values():
+            await session.close()
+
+    async def _send(self, request: httpx.Request, *, pools: bool) -> httpx.Response:
+        (address, proxy), silence = _way_to(request.url), request.extensions["timeout"]["read"]
+        session = self._sessions.get((proxy, pools)) or self._open(proxy, pools)
+        is_whole = isinstance(request.stream, httpx.ByteStream)
+        response = await session.request(
+            request.method,
+            address,
+            headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+            data=(request.content or None) if is_whole else request.stream,
+            allow_redirects=False,
+            timeout=_patience(silence),
+        )
+        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response, silence))
+
+    def _open(self, proxy: httpx.URL | None, pools: bool) -> aiohttp.ClientSession:
+        options: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS} if pools else {"force_close": True}
+        options |= {"ssl": self._certificates, "limit": 0}
+        socks = proxy if proxy and proxy.scheme in _SOCKS else None
+        session = self._sessions[proxy, pools] = aiohttp.ClientSession(
+            connector=_SocksConnector(socks, **options) if socks else _Connector(**options),
+            proxy=str(proxy) if proxy and not socks else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
+            auto_decompress=False,
+        )
+        return session
+
+    @cached_property
+    def _certificates(self) -> SSLContext:
+        return httpx.create_ssl_context()
+
+
+class _Body(httpx.AsyncByteStream):
+    """Looks for silence now and then, where aiohttp would set a new timer for every chunk."""
+
+    def __init__(self, response: aiohttp.ClientResponse, longest_silence: float) -> None:
+        self._response, self._interval = response, longest_silence / _CHECKS_FOR_SILENCE
+        self._check: asyncio.TimerHandle | None = None
+        if response.connection and (protocol := response.connection.protocol):  # More is to come.
+            protocol.read_timeout = None
+            protocol.start_timeout()
+            self._watch(-1, 0)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._response.content.iter_any()
+
+    async def aclose(self) -> None:
+        if self._check:
+            self._check.cancel()
+        self._response.release()
+
+    def _watch(self, bytes_before: int, silent_checks: int) -> None:
+        content = self._response.content
+        silent_checks = silent_checks + 1 if content.total_bytes == bytes_before else 0
+        if silent_checks < _CHECKS_FOR_SILENCE:
+            loop = asyncio.get_running_loop()
+            self._check = loop.call_later(self._interval, self._watch, content.total_bytes, silent_checks)
+        elif not content.is_eof():
+            content.set_exception(aiohttp.SocketTimeoutError())
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        """Keeps a copy of the socket, because aiohttp closes its own before it reports a failure."""
+        connection = await super().connect(*arguments, **options)
+        if connection.transport and (original := connection.transport.get_extra_info("socket")):
+            _sockets_used.get().append(socket.dup(original.fileno()))
+        return connection
+
+
+class _SocksConnector(aiohttp_socks.ProxyConnector):
+    """The proxy looks names up, unless it is too old to. Its resets say nothing of what the host has read."""
+
+    def __init__(self, proxy: httpx.URL, **options: Any) -> None:
+        address = (proxy.host, proxy.port or _SOCKS_PORT, _SOCKS[proxy.scheme])
+        account = (proxy.username or None, proxy.password or None)
+        super().__init__(*address, *account, rdns=proxy.scheme != "socks4", **options)
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        try:
+            return await super().connect(*arguments, **options)
+        except (*_SOCKS_ERRORS, OSError, EOFError) as error:
+            raise NotSent(f"the connection through the proxy failed: {str(error) or 'no answer'}") from None
+
+
+def _was_unsent(error: BaseException | None) -> bool:
+    """Whether the connection had closed before the request could be written to it."""
+    while error and not isinstance(error, aiohttp.ClientConnectionResetError):
+        error = error.__cause__
+    return error is not None
+
+
+async def _was_reset(descriptor: int) -> bool:
+    with socket.socket(fileno=socket.dup(descriptor)) as connection:
+        for wait in (0, _RESET_SECONDS):
+            await asyncio.sleep(wait)
+            try:
+                connection.getpeername()
+            except OSError:
+                return True
+    return False
+
+
+@lru_cache(maxsize=16)
+def _patience(longest_silence: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=longest_silence)
+
+
+@lru_cache(maxsize=256)
+def _way_to(url: httpx.URL) -> tuple[yarl.URL, httpx.URL | None]:
+    """The address as aiohttp takes it, and its proxy."""
+    return yarl.URL(str(url), encoded=True), _proxy_for(url.scheme, url.host, url.port)
+
+
+def _proxy_for(scheme: str, host: str, port: int | None) -> httpx.URL | None:
+    proxies = getproxies()
+    proxy = proxies.get(variable := scheme if scheme in proxies else "all")
+    if not proxy or host in LOOPBACK_HOSTS or proxy_bypass(f"{host}:{port}" if port else host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    with suppress(httpx.InvalidURL):
+        if (address := httpx.URL(proxy)).scheme in ("http", "https", *_SOCKS) and address.host:
+            return address
+    raise Unavailable(
+        f"{variable.upper()}_PROXY: the proxy's address must be http://HOST:PORT, or https:// or socks5://"
+    )
