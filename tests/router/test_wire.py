@@ -11,7 +11,7 @@ from tests.deploy.certificates import Authority
 from tests.gateway import KEY
 from tests.router.bodies import messages_body
 from tests.support import free_port
-from warmline.upstreams import client as provider
+from warmline.upstreams import network
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r\nconnection: close\r\n\r\n{}"
 
@@ -84,10 +84,10 @@ def set_proxies(monkeypatch):
             monkeypatch.delenv(name)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        provider._proxy_for.cache_clear()
+        network._way_to.cache_clear()
 
     yield set_proxies
-    provider._proxy_for.cache_clear()
+    network._way_to.cache_clear()
 
 
 async def test_a_body_goes_with_its_length_and_never_in_chunks(start_gateway, wire):
@@ -163,11 +163,11 @@ async def test_a_socks_proxy_that_refuses_is_named(start_gateway, socks, set_pro
 
 def test_a_schemes_own_proxy_comes_before_all_proxy(set_proxies):
     set_proxies(HTTP_PROXY="http://own.test", ALL_PROXY="socks5://all.test", NO_PROXY="near.test")
-    assert [provider._proxy_for(each, "far.test", None).host for each in ("http", "https")] == [
+    assert [network._proxy_for(each, "far.test", None).host for each in ("http", "https")] == [
         "own.test",
         "all.test",
     ]
-    assert provider._proxy_for("https", "near.test", None) is None
+    assert network._proxy_for("https", "near.test", None) is None
 
 
 @pytest.mark.parametrize(
@@ -183,8 +183,8 @@ def test_a_schemes_own_proxy_comes_before_all_proxy(set_proxies):
 )
 def test_loopback_and_exempt_hosts_get_no_proxy(set_proxies, exempt, host, port):
     set_proxies(HTTP_PROXY="http://proxy.test", NO_PROXY=exempt)
-    assert provider._proxy_for("http", host, port) is None
-    assert bool(provider._proxy_for("http", "other.test", port)) == (exempt != "*")
+    assert network._proxy_for("http", host, port) is None
+    assert bool(network._proxy_for("http", "other.test", port)) == (exempt != "*")
 
 
 @pytest.mark.parametrize("form", ["socks5://ann:s3cret@{}", "http://ann:s3cret@{}x", "http://ann:s3cret@{}"])
