@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -45,6 +46,13 @@ async def test_a_second_signal_ends_the_workers_at_once(start_processes):
     await process.stop()
     stall.release()
     assert not any(each.is_running() for each in family) and "Traceback" not in process.log()
+
+
+async def test_serving_needs_nothing_that_only_posix_has(start_processes, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_posix")))
+    gateway = await start_processes(master_key=None)
+    assert (await gateway.post(chat("bees", 1))).status_code == 200
+    assert await gateway.processes["router"].stop() == 0 and "Error" not in gateway.processes["router"].log()
 
 
 async def test_workers_that_cannot_start_say_why_once(warmline, tmp_path):

@@ -85,7 +85,7 @@ class Clouds:
             return web.json_response({"message": "The signature does not match"}, status=403)
         if invoked := _INVOKE.fullmatch(request.raw_path):
             return await self._invoke(unquote(invoked["model"]), invoked["action"], dict(body))
-        path, body = request.path, dict(body)
+        path, body = request.raw_path, dict(body)
         if predicted := _PREDICT.fullmatch(request.raw_path):
             is_count = predicted["model"] == "count-tokens"
             assert (

@@ -6,6 +6,8 @@ import anthropic
 import httpx
 import pytest
 from aiohttp import web
+from google import genai
+from google.oauth2.credentials import Credentials
 
 from tests.clouds.hosts import chunk, frame
 from tests.router.bodies import CHAT, CLAUDE, chat_body, history, messages_body, ttls_in
@@ -16,12 +18,14 @@ from warmline.models.prices import PriceList
 from warmline.settings import Settings
 from warmline.upstreams.resolving import Upstreams
 from warmline.v1.common_pb2 import Usage
+from warmline_cli.doctor.visit import examine
 from warmline_cli.simulator import Reply, ToolCall
 
 WITH_CLAUDE = pytest.mark.parametrize("cloud", ["bedrock", "mantle", "vertex", "foundry"])
 TOOLS = [{"name": "tide", "description": "Says when the tide turns.", "input_schema": {"type": "object"}}]
 RUNTIME, MANTLE = "https://bedrock-runtime.{}.amazonaws.com", "https://bedrock-mantle.us-east-1.api.aws"
 VERTEX = "https://aiplatform.googleapis.com/v1/projects/p/locations/global"
+GEMINI = "/models/gemini-3-pro:generateContent"
 
 
 def target_at(url, model, endpoint="/messages"):
@@ -102,6 +106,30 @@ async def test_pings_summaries_and_digests_are_valid(start_on, clouds, cloud, tm
     assert [each.status for each in received] == [200] * len(clouds.seen)
 
 
+async def test_gemini_on_vertex_is_asked_as_googles_own_vertex_client_asks(start_on, clouds):
+    gateway, asked = await start_on("vertex"), {"model": "gemini-2.5-pro", "contents": "Hello."}
+    direct = {"vertexai": True, "project": "p", "location": "global", "credentials": Credentials("token")}
+
+    for url, options in ((clouds.url, direct), (gateway.url, {"vertexai": False, "api_key": "unused"})):
+        async with genai.Client(http_options={"base_url": url, "api_version": "v1"}, **options).aio as client:
+            assert [each async for each in await client.models.generate_content_stream(**asked)]
+            assert (await client.models.count_tokens(**asked)).total_tokens
+    counted = {"generateContentRequest": {"model": "models/m", "safetySettings": [], **clouds.seen[1].body}}
+    await gateway.post(counted, "/v1beta/models/gemini-2.5-pro:countTokens")
+
+    paths = [each.path for each in clouds.seen]
+    assert paths[:2] == paths[2:4] and clouds.seen[1].body == clouds.seen[3].body == clouds.seen[4].body
+    assert clouds.seen[2].headers["authorization"] == "Bearer token-1"
+    assert "x-goog-api-key" not in clouds.seen[2].headers
+
+
+@pytest.mark.parametrize("cloud", ["bedrock", "vertex"])
+async def test_the_doctor_probes_a_cloud_as_the_machine(start_runtime, upstream_on, cloud, capsys):
+    assert await examine(await start_runtime(upstreams=[upstream_on(cloud)]), None, "", agreed=True)
+    said = capsys.readouterr().out
+    assert "cloud identity" in said and "4 of 4 repeats hit" in said and f'provider = "{cloud}"' in said
+
+
 async def test_azure_serves_chat_and_responses_with_openais_cache_fields(start_on, clouds):
     gateway = await start_on("azure", {"aliases": {"prod": "gpt-5.6"}})
 
@@ -140,6 +168,7 @@ async def test_azure_serves_chat_and_responses_with_openais_cache_fields(start_o
             "/chat/completions",
             "l/endpoints/openapi/chat/completions",
         ),
+        (VERTEX.partition("/v1")[0], "gemini-3-pro", GEMINI, ".com/v1beta1/publishers/google" + GEMINI),
         ("https://r.openai.azure.com/", "gpt-5", "/responses", ".com/openai/v1/responses"),
         ("https://r.services.ai.azure.com/anthropic/", "prod", "/chat/completions", "/anthropic/v1/messages"),
         (

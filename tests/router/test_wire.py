@@ -147,6 +147,12 @@ async def test_a_socks_proxy_looks_the_host_up_and_carries_tls(
     assert socks.asked == [("relay.test", 443)] and wire.received[0][0] == "POST /v1/messages HTTP/1.1"
 
 
+async def test_socks_works_on_the_servers_own_event_loop(start_processes, socks, set_proxies, tls):
+    set_proxies(ALL_PROXY=f"socks5://ann:p%40ss@{socks.address}")
+    gateway = await start_processes(upstreams=[{"url": "https://relay.test"}])
+    assert (await gateway.post(messages_body())).status_code == 200
+
+
 async def test_a_certificate_is_checked_behind_socks_too(start_gateway, wire, socks, set_proxies, tls):
     set_proxies(ALL_PROXY=f"socks5://ann:p%40ss@{socks.address}")
     response = await (await start_gateway(upstreams=[{"url": "https://other.test"}])).post(messages_body())

@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import pytest
@@ -12,7 +13,8 @@ KEY = "sk-doctors-key"
 
 
 @pytest.fixture
-def doctor(tmp_path):
+def doctor(tmp_path, monkeypatch):
+    monkeypatch.setattr("warmline_cli.doctor.probe._BACKGROUND_WRITE_SECONDS", 0)
     environment = {"WARMLINE_MASTER_KEY": MASTER_KEY, "WARMLINE_DATA_DIR": str(tmp_path), "A_KEY": KEY}
 
     def run(*flags, answer=None):
@@ -59,6 +61,35 @@ def test_a_mode_that_reads_nothing_is_replaced_by_one_that_does(probe):
     assert advised(result) == ("anthropic-bp", "1h")
 
 
+@pytest.mark.parametrize(
+    ("name", "dialect"),
+    [("openai", "responses"), ("gemini", "gemini"), ("deepseek", "responses"), ("dashscope", "responses")],
+)
+def test_a_provider_is_probed_with_its_own_model_in_each_dialect(probe, name, dialect):
+    result = probe(SimulatedProvider(), f"--provider={name}")
+    assert "yes, 4 of 4 repeats hit" in result.output and result.exit_code == 0
+    assert re.search(f"{dialect} +answers", result.output)
+    assert f'provider = "{name}"' in result.output
+
+
+def test_the_printed_settings_keep_what_was_configured_but_no_secret(doctor, tmp_path):
+    kept = {
+        "name": "work",
+        "api_key_env": "A_KEY",
+        "models": ["prod"],
+        "aliases": {"prod": "claude-haiku-4-5"},
+    }
+    with SimulatedProvider().serving_in_thread() as url:
+        (tmp_path / "own.toml").write_text(
+            f'[[upstreams]]\nurl = "{url}"\nname = "work"\napi_key_env = "A_KEY"\nmodels = ["prod"]\n'
+            'aliases.prod = "claude-haiku-4-5"\nheaders.x-secret = "s3cret"\nmode = "anthropic-bp"'
+        )
+        result = doctor("--config", str(tmp_path / "own.toml"), "--yes")
+    [printed] = tomllib.loads(result.output[result.output.index("[[upstreams]]") :])["upstreams"]
+    assert printed == kept | {"url": url, "mode": "anthropic-bp"}
+    assert "s3cret" not in result.output
+
+
 def test_a_relay_that_does_not_stay_pinned_is_found(probe):
     result = probe(SimulatedProvider(backends=2), "--model=gpt-5.6")
     assert "only 3 of 4 repeats hit" in result.output
@@ -69,7 +100,7 @@ def test_the_cost_that_is_shown_is_not_exceeded(probe):
     provider = SimulatedProvider(flavour="openrouter")
     result = probe(provider, "--mode=or-blocks")
     shown = float(result.output.partition("at most about $")[2].split()[0].rstrip("."))
-    assert 0 < sum(provider.price("", usage) for usage in provider.usages) < shown < 0.3
+    assert 0 < sum(provider.price("", usage) for usage in provider.usages) < shown < 0.4
     assert advised(result) == ("or-blocks", "1h")
     assert not any("metadata" in request.body for request in provider.received)
 

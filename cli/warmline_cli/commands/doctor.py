@@ -10,7 +10,7 @@ from warmline_cli.options import gateway_options, run_with_runtime
 
 @click.command(short_help="Check the settings, and probe each upstream's cache.")
 @gateway_options
-@click.option("--model", help="The model to probe with. [default: the upstream's first, or a Claude model]")
+@click.option("--model", help="The model to probe with. [default: the upstream's first, or a usual one]")
 @click.option(
     "--key-env", metavar="NAME", help="The environment variable with a key for upstreams that have none."
 )

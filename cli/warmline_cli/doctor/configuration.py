@@ -62,7 +62,9 @@ def _loads(module: str) -> bool:
 
 def _upstream(upstream: Upstream) -> Finding:
     key = "a configured key" if upstream.key else "each caller's own key"
-    text = f"{upstream.name}, in {upstream.mode or 'the mode that suits each request'}, with {key}"
+    key = "this machine's cloud identity" if upstream.signs_in else key
+    rules = f" ({upstream.provider})" if upstream.provider else ""
+    text = f"{upstream.name}{rules}, in {upstream.mode or 'the mode that suits each request'}, with {key}"
     if upstream.url("").startswith("http:") and not is_private(upstream.hostname):
         return Finding("fault", "upstream", f"{text}. Plain http exposes keys and prompts: use https")
     return Finding("ok", "upstream", text)

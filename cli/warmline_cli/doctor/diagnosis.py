@@ -13,12 +13,14 @@ from warmline.v1 import common_pb2 as pb
 from warmline_cli.doctor.findings import Finding
 from warmline_cli.doctor.probe import REPEATS, Evidence
 
+_SECRETS = ("api_key", "headers")
+
 
 def usual_model(upstream: Upstream) -> str | None:
     chosen = upstream.settings
     named = (name for name in (*chosen.models, *chosen.aliases) if not set(name) & set("*?["))
     facts = provider_named(upstream.provider, upstream.mode or DIALECTS[0].usual_mode).facts
-    return next(named, None if chosen.models else facts.usual_model or None)
+    return next(named, None if chosen.models or facts.self_hosted else facts.usual_model or None)
 
 
 def mode_of(target: Target) -> str:
@@ -34,6 +36,31 @@ def targets_to_try(upstream: Upstream, model: str, settings: Settings) -> list[T
             other = Upstream(upstream.settings.model_copy(update={"mode": mode}), settings)
             targets.setdefault(mode, other.target(model, None))
     return list(targets.values())
+
+
+def other_dialects(target: Target, model: str) -> list[Target]:
+    """What else clients may speak to the upstream in the same mode."""
+    upstream = target.upstream
+    others = {
+        dialect: upstream.target(model, dialect)
+        for dialect in DIALECTS
+        if dialect is not target.dialect and upstream.fitness(dialect) > 1 and not upstream.only
+    }
+    return [
+        each
+        for spoken, each in others.items()
+        if (each.dialect, each.route.mode) == (spoken, target.route.mode)
+    ]
+
+
+def glance(evidence: Evidence) -> Finding:
+    """An upstream need not speak every dialect, so nothing here is a fault."""
+    name = evidence.target.dialect.name
+    if evidence.error:
+        return Finding("note", name, f"not served: {evidence.error}")
+    if evidence.hits:
+        return Finding("ok", name, f"answers, and a repeat read {evidence.repeats[0].read_tokens} tokens")
+    return Finding("note", name, "answers, but a repeat read nothing")
 
 
 def best(tried: Sequence[Evidence]) -> Evidence | None:
@@ -93,13 +120,23 @@ def settings_for(upstream: Upstream, evidence: Evidence) -> str:
     """An `[[upstreams]]` entry. An address's query may hold a key, so it is not printed."""
     address = urlsplit(upstream.settings.url)
     url = json.dumps(address._replace(query="").geturl(), ensure_ascii=False)
+    chosen = upstream.settings.model_dump(exclude_defaults=True, exclude={"url", "max_ttl", *_SECRETS})
+    if upstream.provider and not upstream.is_known:
+        chosen["provider"] = upstream.provider
+    if not upstream.provider or evidence.target.upstream.mode != upstream.facts.mode:
+        chosen["mode"] = mode_of(evidence.target)
     lines = [
         "[[upstreams]]",
         f"url = {url}{'  # and its query' if address.query else ''}",
-        f'mode = "{mode_of(evidence.target)}"',
+        *(f"{name} = {_toml(value)}" for name, value in chosen.items()),
+        *(f"# and its {name}" for name in _SECRETS if getattr(upstream.settings, name)),
     ]
     if evidence.refuses_markers or (evidence.marked and _writes(evidence) and not evidence.hits):
         lines.append('max_ttl = "none"')
     elif evidence.refuses_hour or _is_shortened(evidence.hour):
         lines.append('max_ttl = "5m"')
     return "\n".join(lines)
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(", ", " = "))

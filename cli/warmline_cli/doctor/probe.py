@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field, replace
 
 from warmline.dialects.shapes import parse
-from warmline.errors import Unavailable
+from warmline.errors import NotFound, Unavailable
 from warmline.prompt.edits import NO_EDITS, Edits, marks_at
 from warmline.providers import Call, Pin
 from warmline.upstreams.calls import written
@@ -15,7 +15,7 @@ from warmline.upstreams.resolving import Target
 from warmline.v1 import common_pb2 as pb
 
 REPEATS = 4  # A relay that rotates over its backends misses on at least one of these.
-MOST_CALLS = REPEATS + 2
+MOST_CALLS, GLANCE_CALLS = REPEATS + 2, 2
 OUTPUT_TOKENS = 16
 
 _WORDS = ("river", "stone", "light", "house", "green", "water", "table", "north", "paper", "music")
@@ -67,16 +67,16 @@ class Probe:
         """Of one prompt."""
         return self._words * 8 // 5
 
-    async def run(self) -> Evidence:
+    async def run(self, *, is_glance: bool = False) -> Evidence:
         """Raises `Unavailable` on a failure that another mode would meet too, such as a wrong key."""
         evidence = Evidence(self.target, self._marks)
         try:
-            await self._gather(evidence)
-        except _NotServed as refusal:
+            await self._gather(evidence, is_glance)
+        except (_NotServed, NotFound) as refusal:
             evidence.error = str(refusal)
         return evidence
 
-    async def _gather(self, evidence: Evidence) -> None:
+    async def _gather(self, evidence: Evidence, is_glance: bool) -> None:
         prefix = self._new_prefix()
         marker = pb.TTL_5M if self._marks else None
         first = await (self._ask_unless_refused if marker else self._ask)(prefix, marker)
@@ -86,8 +86,9 @@ class Probe:
         evidence.first = first
         if not (marker or self.target.is_claude):
             await asyncio.sleep(_BACKGROUND_WRITE_SECONDS)
-        evidence.repeats = [await self._ask(prefix, marker) for _ in range(REPEATS)]
-        if marker and evidence.hits and (self.target.is_claude or self._profile.longest_lifetime >= 3600):
+        evidence.repeats = [await self._ask(prefix, marker) for _ in range(1 if is_glance else REPEATS)]
+        has_hours = self.target.is_claude or self._profile.longest_lifetime >= 3600
+        if marker and evidence.hits and has_hours and not is_glance:
             evidence.hour = await self._ask_unless_refused(self._new_prefix(), pb.TTL_1H)
             evidence.refuses_hour = evidence.hour is None
 

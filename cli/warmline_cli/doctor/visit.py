@@ -8,11 +8,11 @@ import click
 from warmline.auth import LOCAL_TENANT, Caller
 from warmline.errors import Unavailable
 from warmline.runtime import Runtime
-from warmline.upstreams.resolving import Upstream, Upstreams
+from warmline.upstreams.resolving import Target, Upstream, Upstreams
 from warmline.v1.common_pb2 import Usage
 from warmline_cli.doctor import configuration, diagnosis
 from warmline_cli.doctor.findings import Finding
-from warmline_cli.doctor.probe import MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
+from warmline_cli.doctor.probe import GLANCE_CALLS, MOST_CALLS, OUTPUT_TOKENS, Evidence, Probe
 from warmline_stats.pages.wording import printable
 from warmline_stats.usage.names import dollars
 
@@ -35,7 +35,7 @@ async def examine(runtime: Runtime, model: str | None, key: str, agreed: bool) -
         if model
         else upstreams.reachable(key)
     )
-    if key and not model and len({upstream.settings.url for upstream in serving if not upstream.key}) > 1:
+    if key and not model and len({upstream.settings.url for upstream in serving if not upstream.has_key}) > 1:
         raise click.UsageError(
             "--key-env: that key may suit only one upstream; choose with --upstream or --model"
         )
@@ -54,7 +54,7 @@ async def _examine_upstream(runtime: Runtime, upstream: Upstream, model: str, ke
     if not (agreed or _confirmed()):
         click.echo("Nothing was sent. Pass --yes to probe without being asked.")
         return True
-    if not key and not agreed and sys.stdin.isatty():
+    if not (key or upstream.signs_in or agreed) and sys.stdin.isatty():
         key = click.prompt(
             f"Key for {upstream.name}", default="", show_default=False, hide_input=True
         ).strip()
@@ -62,16 +62,21 @@ async def _examine_upstream(runtime: Runtime, upstream: Upstream, model: str, ke
         raise click.UsageError("a key is one line of ASCII")
     tried: list[Evidence] = []
     for target in targets:
-        click.echo(f"In {diagnosis.mode_of(target)}:")
+        click.echo(f"In {diagnosis.mode_of(target)}, over {target.dialect.name}:")
         try:
             tried.append(await Probe(runtime.client, target, model, key).run())
         except Unavailable as error:
-            hint = "" if key else ". No key was sent: name its environment variable with --key-env"
+            hint = (
+                ""
+                if key or upstream.signs_in
+                else ". No key was sent: name its environment variable with --key-env"
+            )
             return _show([Finding("fault", "answers", f"no, {error}{hint}")])
         healthy = _show(diagnosis.findings(tried[-1]))
         if tried[-1].hits:
             break
     if evidence := diagnosis.best(tried):
+        await _glance_at(runtime, diagnosis.other_dialects(evidence.target, model), model, key)
         click.echo(f"\nSettings for warmline.toml:\n\n{diagnosis.settings_for(upstream, evidence)}")
     else:
         click.echo(
@@ -80,9 +85,22 @@ async def _examine_upstream(runtime: Runtime, upstream: Upstream, model: str, ke
     return healthy
 
 
+async def _glance_at(runtime: Runtime, targets: Sequence[Target], model: str, key: str) -> None:
+    if targets:
+        click.echo("Over other dialects:")
+    for target in targets:
+        try:
+            evidence = await Probe(runtime.client, target, model, key).run(is_glance=True)
+        except Unavailable as error:
+            evidence = Evidence(target, marked=False, error=str(error))
+        _show([diagnosis.glance(evidence)])
+
+
 def _cost(runtime: Runtime, probes: Sequence[Probe]) -> str:
     """The worst case: every mode is tried, and every call is a write at the dearest price."""
-    calls, tokens, route = MOST_CALLS * len(probes), probes[0].most_tokens, probes[0].target.route
+    glances = max(len(diagnosis.other_dialects(each.target, each.model)) for each in probes)
+    calls = MOST_CALLS * len(probes) + GLANCE_CALLS * glances
+    tokens, route = probes[0].most_tokens, probes[0].target.route
     plan = f"The probe sends at most {calls} requests of about {tokens:,} made-up tokens."
     rates = runtime.prices.rates(route.known_model or probes[0].model, route.upstream, runtime.clock.now())
     if rates is None:

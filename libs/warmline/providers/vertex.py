@@ -12,7 +12,7 @@ from warmline import jsonio
 from warmline.dialects import Dialect
 from warmline.dialects.chat import CHAT
 from warmline.dialects.messages import MESSAGES
-from warmline.dialects.shapes import as_text
+from warmline.dialects.shapes import as_object, as_text
 from warmline.errors import Misconfigured, NotFound
 from warmline.providers import cloud
 from warmline.providers.base import Call, Decoder, Facts
@@ -21,7 +21,11 @@ _PATH = re.compile(
     r"(?P<base>(?P<root>.*?)/v1(?:beta1)?(?:/projects/[^/]+/locations/(?P<location>[^/]+))?)(?P<endpoint>/.*|)"
 )
 _HOST = re.compile(r"([a-z\d-]+)-aiplatform\.|aiplatform\.(\w+)\.rep\.")
-_GEMINI = re.compile(r"/models/[^/]+:(generateContent|streamGenerateContent|countTokens)")
+_GEMINI_PATH = re.compile(
+    r"(?P<root>.*?)(?:/v1(?:beta1)?(?P<place>/projects/[^/]+/locations/[^/]+))?"
+    r"/v1(?P<is_early>alpha|beta)?(?P<call>/models/[^/]+:(generateContent|streamGenerateContent|countTokens))"
+)
+_COUNTED = re.compile("contents|tools|system_?instruction|generation_?config", re.IGNORECASE)
 _API_KEYS = ("AIza", "AQ.")  # Anything else is an access token.
 
 
@@ -45,15 +49,15 @@ class Vertex(cloud.Cloud[dict[str, str]]):
 
     def addressed(self, call: Call) -> Call:
         """Nothing but models is served: the same token opens all else that the project holds."""
-        path = _PATH.fullmatch(urlsplit(call.url).path)
-        base, endpoint = (path["base"], path["endpoint"]) if path else ("", "")
-        if _GEMINI.fullmatch(endpoint):
-            return replace(call, url=cloud.at_path(call.url, f"{base}/publishers/google{endpoint}"))
-        if endpoint not in (CHAT.endpoint, MESSAGES.endpoint, MESSAGES.counting_endpoint):
+        whole = urlsplit(call.url).path if call.method == "POST" else ""
+        if path := _GEMINI_PATH.fullmatch(whole):
+            return _to_gemini(call, path)
+        base, endpoint = (path["base"], path["endpoint"]) if (path := _PATH.fullmatch(whole)) else ("", "")
+        if endpoint not in (CHAT.endpoint, "/embeddings", MESSAGES.endpoint, MESSAGES.counting_endpoint):
             raise NotFound("Vertex does not serve this endpoint")
         if "/projects/" not in base:
             raise Misconfigured("upstreams.url: on Vertex it must end in /v1/projects/NAME/locations/NAME")
-        if endpoint != CHAT.endpoint:
+        if endpoint.startswith(MESSAGES.endpoint):
             return _to_claude(call, base, is_count=endpoint == MESSAGES.counting_endpoint)
         fields = jsonio.loads(call.body)
         if as_text(fields.get("model")).startswith("gemini"):
@@ -82,6 +86,20 @@ class Vertex(cloud.Cloud[dict[str, str]]):
 
         transport = partial(Request(), timeout=cloud.SIGN_IN_SECONDS)
         return google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])[0], transport
+
+
+def _to_gemini(call: Call, path: re.Match[str]) -> Call:
+    base = f"{path['root']}/{'v1beta1' if path['is_early'] else 'v1'}{path['place'] or ''}"
+    call = replace(call, url=cloud.at_path(call.url, f"{base}/publishers/google{path['call']}"))
+    if not path["call"].endswith(":countTokens"):
+        return call
+    fields = jsonio.loads(call.body)  # Vertex counts a request's parts, without a request around them.
+    fields = (
+        as_object(fields.get("generateContentRequest") or fields.get("generate_content_request")) or fields
+    )
+    return replace(
+        call, body=jsonio.dumps_long({name: fields[name] for name in filter(_COUNTED.match, fields)})
+    )
 
 
 def _to_claude(call: Call, base: str, *, is_count: bool) -> Call:

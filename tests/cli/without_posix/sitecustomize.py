@@ -1,0 +1,13 @@
+"""Takes from a process what Windows lacks, and has the server choose as it would there."""
+
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+sys.modules.update(dict.fromkeys(["uvloop", "fcntl", "resource"]))
+del signal.SIGHUP, os.fork, os.setpgrp
+
+from warmline_cli.serving import process  # noqa: E402
+
+process.sys = SimpleNamespace(platform="win32", modules=sys.modules)
