@@ -1,6 +1,7 @@
 """Who gets the machine's cloud identity, and what happens when it is slow, stale or missing."""
 
 import asyncio
+import json
 import sys
 
 import pytest
@@ -8,12 +9,17 @@ from aiohttp import web
 
 from tests.gateway import KEY
 from tests.router.bodies import messages_body
-from tests.support import eventually
+from tests.support import START, eventually
+from warmline import trace
 from warmline.auth import Caller
+from warmline.clock import VirtualClock
 from warmline.errors import Misconfigured
 from warmline.providers.base import SIGN_IN
 from warmline.settings import Settings
 from warmline.upstreams.resolving import Upstreams
+from warmline_cli.replay import runs
+from warmline_cli.replay.meter import ARRIVED, Meter
+from warmline_cli.replay.player import open_player, throw_away
 from warmline_summarizer.writing.model import Endpoint
 
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key", SIGN_IN)
@@ -131,3 +137,20 @@ def test_a_missing_extra_is_named_once_and_stops_only_what_needs_it(monkeypatch,
 
 def test_azure_takes_callers_keys_unless_an_identity_is_set_up():
     assert not Upstreams(Settings(upstreams=[{"url": "https://r.openai.azure.com"}])).configured[0].signs_in
+
+
+@pytest.mark.parametrize("cloud", ["bedrock", "vertex", "foundry"])
+async def test_a_simulated_replay_signs_in_nowhere(upstream_on, clouds, cloud, tmp_path):
+    lines = [
+        json.dumps({"at": START + turn, "path": "/v1/messages", "body": messages_body(turn)})
+        for turn in (1, 2)
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(lines))
+    settings = runs.policy(Settings(upstreams=[upstream_on(cloud, sign_in=True)], data_dir=tmp_path))
+    clock = VirtualClock(START)
+
+    with throw_away(settings) as settings:
+        async with open_player(settings, clock, meter := Meter(settings, clock)) as player:
+            assert [failure async for failure in player.play(trace.read(path))] == []
+
+    assert meter.bills[ARRIVED].read_tokens > 2900 and not clouds.tokens

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 from pydantic import SecretStr
@@ -19,8 +20,10 @@ from warmline import trace
 from warmline.clock import VirtualClock
 from warmline.dialects.gemini import GEMINI
 from warmline.dialects.gemini.paths import place_named
+from warmline.providers import provider_at, provider_named
 from warmline.settings import Settings
 from warmline.settings.answers import AnswerSettings
+from warmline.settings.upstreams import UpstreamSettings
 from warmline_cli.replay.meter import ARRIVED, USUAL_UPSTREAMS, Bill, Meter
 from warmline_cli.replay.player import Failure, open_player, throw_away
 from warmline_cli.replay.replies import resigned, tool_turns
@@ -56,14 +59,27 @@ class Result:
 
 
 def policy(settings: Settings, **changes: object) -> Settings:
-    """Settings for a run. A configured key becomes a stand-in, since the simulated provider takes any."""
-    upstreams = [
-        each.model_copy(update={"api_key_env": "", "api_key": _STAND_IN_KEY}) if each.api_key_env else each
-        for each in settings.upstreams or USUAL_UPSTREAMS
-    ]
-    fixed = {"upstreams": upstreams, "observe": False, "answers": AnswerSettings()}
+    """Settings for a run."""
+    upstreams = [_stand_in(each, settings) for each in settings.upstreams or USUAL_UPSTREAMS]
+    provider = "" if provider_named(settings.provider).facts.library else settings.provider
+    fixed = {"upstreams": upstreams, "provider": provider, "observe": False, "answers": AnswerSettings()}
     # A plain `Settings`, because the class that `load_settings` makes cannot go to another process.
     return Settings.model_construct().model_copy(update=dict(settings) | fixed | changes)
+
+
+def _stand_in(upstream: UpstreamSettings, settings: Settings) -> UpstreamSettings:
+    """The simulated provider takes any key. A cloud becomes a relay with its rules, so nothing signs in."""
+    address, key = urlsplit(upstream.url), {"api_key_env": "", "api_key": _STAND_IN_KEY}
+    name = upstream.provider or provider_at(address.hostname or "") or settings.provider
+    if not (facts := provider_named(name).facts_at(address)).library:
+        return upstream.model_copy(update=key) if upstream.api_key_env else upstream
+    relay = {
+        "url": f"https://{address.hostname}.invalid{address.path}",
+        "name": upstream.name or address.netloc,
+        "mode": upstream.mode or settings.mode or facts.mode or None,
+        "openai_cache_fields": facts.openai_cache_fields,
+    }
+    return upstream.model_copy(update=key | relay | {"provider": "", "sign_in": None})
 
 
 def play_all(runs: Mapping[Key, Run], on_progress: Callable[[int], object]) -> dict[Key, Result]:

@@ -29,7 +29,7 @@ def run(settings: Settings, role: str, file: SettingsFile) -> None:
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]  # Its command line loads 3 MB.
-    for chatty in ("alembic", "apscheduler", "httpx", "httpx2"):  # The model's download uses httpx2.
+    for chatty in ("alembic", "apscheduler", "azure", "botocore", "httpx", "httpx2"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     if sys.platform == "win32":
         asyncio.run(_serve(settings, role, file))

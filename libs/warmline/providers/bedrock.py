@@ -49,10 +49,12 @@ class Bedrock(cloud.Cloud[Any]):
 
     def addressed(self, call: Call) -> Call:
         address = urlsplit(call.url)
-        if not (path := _CLAUDE_PATH.fullmatch(address.path)):
+        if call.method != "POST" or not (path := _CLAUDE_PATH.fullmatch(address.path)):
             is_bare = address.path.startswith("/v1/") and not _is_mantle(address)
             return replace(call, url=cloud.at_path(call.url, "/openai" * is_bare + address.path))
         fields, headers = cloud.hosted_claude(call)
+        if (user := headers.pop("anthropic-user-profile-id", "")) and path["endpoint"] == MESSAGES.endpoint:
+            fields.setdefault("user_profile_id", user)
         if not (path["native"] or _is_mantle(address)):
             return _invoking(call.url, path, _with_marker_in_place(fields), headers)
         if name := cloud.name_and_date(as_text(fields.get("model")))[0]:

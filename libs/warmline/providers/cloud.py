@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 from urllib.parse import quote, urlsplit
 
 from warmline import jsonio
+from warmline.complaints import Complaints
 from warmline.dialects.messages import MESSAGES
 from warmline.dialects.shapes import as_object, as_objects, as_text, parse
 from warmline.errors import InvalidRequest, NotSent
@@ -22,6 +23,7 @@ from warmline.providers.base import SIGN_IN, Call, Decoder, Facts, Provider
 from warmline.providers.refusals import Refusal
 
 log = logging.getLogger(__name__)
+log.addFilter(Complaints())
 
 SIGN_IN_SECONDS = 20
 _FIRST_VERSION = "2023-06-01"

@@ -6,8 +6,8 @@ import sys
 from types import SimpleNamespace
 
 sys.modules.update(dict.fromkeys(["uvloop", "fcntl", "resource"]))
-del signal.SIGHUP, os.fork, os.setpgrp
+del signal.SIGHUP, signal.pthread_sigmask, os.fork, os.setpgrp
 
-from warmline_cli.serving import process  # noqa: E402
+from warmline_cli.serving import process, signals  # noqa: E402
 
-process.sys = SimpleNamespace(platform="win32", modules=sys.modules)
+process.sys = signals.sys = SimpleNamespace(platform="win32", modules=sys.modules)
