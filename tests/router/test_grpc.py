@@ -83,7 +83,7 @@ async def test_every_service_has_health_and_reflection(start_gateway):
     asking = reflection_pb2_grpc.ServerReflectionStub(gateway.channel).ServerReflectionInfo
     [listing] = [each async for each in asking([reflection_pb2.ServerReflectionRequest(list_services="")])]
     ours = [each.name for each in listing.list_services_response.service if each.name.startswith("warmline")]
-    assert len(ours) == 5
+    assert len(ours) == 6
     for name in ("", *ours):
         health = await health_pb2_grpc.HealthStub(gateway.channel).Check(
             health_pb2.HealthCheckRequest(service=name)
