@@ -247,3 +247,32 @@ def test_whatever_the_host_refuses_the_gateway_fails_only_where_going_direct_doe
             check()
         finally:
             loop.run(opened.__aexit__(None, None, None))
+
+
+@pytest.mark.parametrize("words", ["Output blocked by content filtering policy", "Bad request"])
+async def test_one_refusal_that_names_no_edit_of_ours_teaches_nothing(start_gateway, words):
+    gateway = await start_gateway(ttl="5m")
+    for turn in (1, 3, 5, 7):
+        gateway.provider.script(Fail(400, words))
+        assert len(await attempts(gateway, messages_body(turn))) == 2
+        assert await attempts(gateway, messages_body(turn + 1)) == ["5m"]
+    assert not await gateway.services["router"].pipeline.routing.host_health.everything()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [{"type": "a_block_of_next_year", "data": "x"}, {"type": "text", "text": " "}],
+    ids=["unknown", "blank"],
+)
+async def test_no_marker_goes_where_the_provider_may_refuse_it(start_gateway, last):
+    gateway, deferred = (
+        await start_gateway(ttl="5m"),
+        {"name": "t", "input_schema": {}, "defer_loading": True},
+    )
+    content = [{"type": "text", "text": "Hello."}, last]
+    gateway.provider.script(Reply("Hi."))
+
+    await gateway.post(messages_body(messages=[{"role": "user", "content": content}], tools=[deferred]))
+
+    sent = gateway.provider.received[0].body
+    assert ttls_in(sent) and (sent["messages"][0]["content"][-1], sent["tools"]) == (last, [deferred])
