@@ -60,7 +60,7 @@ _term_options = all_of(
     click.option(
         "--access",
         type=click.Choice(["user", "metrics", "admin"], case_sensitive=False),
-        help="metrics only reads /metrics; admin also sees every tenant and manages keys. [default: user]",
+        help="metrics only reads /metrics; admin also sees every tenant and manages keys.",
     ),
     _limit(
         "--expires",
@@ -132,7 +132,10 @@ def keys() -> None:
 @click.argument("tenant", required=False)
 @_term_options
 def create(tenant: str | None, **flags: Any) -> None:
-    """Print a new gateway key for TENANT, or for a new tenant. Only its hash is stored."""
+    """Print a new gateway key for TENANT, or for a new tenant. Only its hash is stored.
+
+    On loopback a caller can leave its key out, and so its limits, unless `require_keys` is set.
+    """
     from warmline.v1.keys_pb2 import CreateKeyRequest, KeyTerms
 
     if tenant == "":

@@ -67,9 +67,8 @@ class Outbox:
             self._pending = records[:_MOST_PENDING]
             OVERFLOW.labels("usage").inc(len(records) - len(self._pending))
 
-    async def _resend(self) -> bool:
+    async def _resend(self, *, stats_is_up: bool = True) -> bool:
         async with self._resending:
-            stats_is_up = True
             for paths in await asyncio.to_thread(self._spool.groups):
                 batch = await asyncio.to_thread(self._read, paths)
                 stats_is_up = stats_is_up and await self._send(batch)
@@ -95,6 +94,8 @@ class Outbox:
 
     async def _resend_a_last_time(self) -> None:
         """The folder may go with the pod, so even a stats that has just stalled is tried."""
+        if self._shared:  # First, since a stats that stalls could use up the time that is left.
+            await self._resend(stats_is_up=False)
         self._stats.end_rest()
         await self._resend()
 
