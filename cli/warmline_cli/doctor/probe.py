@@ -19,7 +19,7 @@ MOST_CALLS, GLANCE_CALLS = REPEATS + 2, 2
 OUTPUT_TOKENS = 16
 
 _WORDS = ("river", "stone", "light", "house", "green", "water", "table", "north", "paper", "music")
-_HIGHEST_MINIMUM = 4096
+_USUAL_MINIMUM, _HIGHEST_MINIMUM = 1024, 4096  # A host may cache less readily than its model's maker.
 _BACKGROUND_WRITE_SECONDS = 2.0
 _REFUSED = (400, 422)
 _NOT_SERVED = (*_REFUSED, 404, 405, 501)
@@ -60,7 +60,8 @@ class Probe:
         )
         self._marks = bool(style) and (target.is_claude or self._profile.takes_markers)
         is_alias = target.is_claude and self._profile.family != "claude"
-        self._words = (_HIGHEST_MINIMUM if is_alias else self._profile.min_tokens) * 5 // 4
+        minimum = _HIGHEST_MINIMUM if is_alias else max(self._profile.min_tokens, _USUAL_MINIMUM)
+        self._words = minimum * 5 // 4
 
     @property
     def most_tokens(self) -> int:
