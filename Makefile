@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.synced
 STUBS ?= libs
 
-.PHONY: run demo test test-faults test-llama bench lint stubs settings
+.PHONY: run demo test test-faults test-packages test-llama bench lint stubs settings
 .PHONY: check-stubs check-settings check-protos check-wheel check-chart check-image
 
 run: $(READY)
@@ -15,11 +15,15 @@ demo: $(READY)
 	$(BIN)/warmline demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -rsfE -n 2 --ignore=tests/faults --ignore=tests/llama $(ARGS)
+	$(BIN)/pytest -q -rsfE -n 2 --ignore=tests/faults --ignore=tests/llama --ignore=tests/packages $(ARGS)
 
 # Kills and stalls real processes under load.
 test-faults: $(READY)
 	$(BIN)/pytest -q -rsfE tests/faults $(ARGS)
+
+# Needs git and npm. Installs the stubs-only package and builds the TypeScript example, elsewhere.
+test-packages: $(READY)
+	$(BIN)/pytest -q -rsfE tests/packages $(ARGS)
 
 # Needs micromamba. Installs llama.cpp and a small model.
 test-llama: $(READY)
@@ -28,6 +32,7 @@ test-llama: $(READY)
 bench: $(READY)
 	$(BIN)/python bench/bill.py
 	$(BIN)/python bench/speed.py
+	$(BIN)/python bench/typed.py
 	$(BIN)/python bench/extremes.py
 
 lint: $(READY)

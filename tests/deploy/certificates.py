@@ -2,6 +2,7 @@
 
 import secrets
 from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -17,7 +18,7 @@ class Authority:
     def issue(self, *hostnames, days=1):
         """The entries of a Kubernetes TLS Secret."""
         key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName(map(x509.DNSName, hostnames))
+        names = x509.SubjectAlternativeName(map(_named, hostnames))
         return {
             "ca.crt": self.pem,
             "tls.crt": self._sign(_new_name(), key, names, days),
@@ -30,6 +31,10 @@ class Authority:
         draft = x509.CertificateBuilder(self._name, subject, key.public_key(), 1, *validity)
         signed = draft.add_extension(extension, critical=False).sign(self._key, hashes.SHA256())
         return signed.public_bytes(Encoding.PEM).decode()
+
+
+def _named(host):
+    return x509.IPAddress(ip_address(host)) if host[-1].isdigit() else x509.DNSName(host)
 
 
 def _new_name():
