@@ -32,7 +32,8 @@ def respond(draft: Draft, markers: Markers, added: Markers, expected: Forecast) 
         edits = with_notes(edits, turn.client, turn.note_place, layout.notes)
     if turn.rules.scoped_notes and conversation.has_notes:
         edits = replace(edits, scopes_notes=True)
-    done, opening = layout.done + [pb.EDIT_ADDED_MARKERS] * is_marked, _opening_hash(layout.prompt)
+    done = [*dict.fromkeys(layout.done + [pb.EDIT_ADDED_MARKERS] * is_marked)]
+    opening = _opening_hash(layout.prompt)
     is_edited = done or edits.scopes_notes or edits.drops_thinking or edits.edits_history
     return AssembleResponse(
         packed_edits=pack_edits(edits if is_edited else NO_EDITS),

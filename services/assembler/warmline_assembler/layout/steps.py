@@ -220,9 +220,10 @@ def add_system_blocks(layout: Layout) -> None:
     client = layout.turn.client
     layout.persona = fingerprint(layout.prompt.system)
     texts = [layout.daily, layout.summary.text]
-    edits = with_system_added(
-        layout.edits, client, [_END_OF_SYSTEM] if not any(texts) and _has_unmarkable_system(layout) else texts
-    )
+    if not any(texts) and _has_unmarkable_system(layout):
+        texts = [_END_OF_SYSTEM]
+        layout.done.append(pb.EDIT_ADDED_MARKERS)  # Also on a turn without one, or the prefix would change.
+    edits = with_system_added(layout.edits, client, texts)
     if layout.notes and layout.turn.note_place is None:
         edits, layout.notes = with_notes(edits, client, None, layout.notes), []
     if edits is not layout.edits or edits.tool_order or edits.edits_history:
