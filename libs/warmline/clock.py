@@ -27,8 +27,8 @@ class Clock:
 
     def believed(self) -> float:
         """`now`, for deciding what has expired. It ignores a leap ahead as well."""
-        now, reckoned = self.now(), self.reckoned()
-        return reckoned if now > reckoned + LEAP_SECONDS else now
+        shown, reckoned = self.shown(), self.reckoned()
+        return reckoned if abs(shown - reckoned) > LEAP_SECONDS else shown
 
     def shown(self) -> float:
         return time.time()

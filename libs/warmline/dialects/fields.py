@@ -46,7 +46,5 @@ def asks_for_thinking(fields: Json) -> bool:
 
 
 def name_of(tool: Json) -> str:
-    match tool:
-        case {"name": str(name)} | {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
-            return name
-    return dumps(tool).decode()
+    name = tool.get("name") or as_object(tool.get("function") or tool.get("custom")).get("name")
+    return name if type(name) is str else dumps(tool).decode()

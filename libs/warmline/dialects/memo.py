@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from warmline.jsonio import Json, dumps_long
 from warmline.prompt.blocks import Block
 
-_RUN = 16
+_SHORT_RUN, _LONG_RUN = 16, 128
+_MANY_ITEMS = 1024
 _MOST_BLOCKS = 60_000  # About 10 MB.
 
 # GMAC is several times as fast as SHA-256. Its tags never leave the process, so one nonce will do.
@@ -25,9 +26,10 @@ def blocks_by_run(
 ) -> list[Block]:
     """What `read` gives for an item and its number must depend on nothing but those and the `kind`."""
     blocks: list[Block] = []
-    for start in range(0, len(items), _RUN):
-        run, key = items[start : start + _RUN], None
-        if len(run) == _RUN:  # The last one is still growing.
+    size = _SHORT_RUN if len(items) < _MANY_ITEMS else _LONG_RUN
+    for start in range(0, len(items), size):
+        run, key = items[start : start + size], None
+        if len(run) == size:  # The last one is still growing.
             key = (kind, start, _sign(_NONCE, b"", dumps_long(run)))
         if key is None or (found := _known.get(key)) is None:
             found = [block for number, item in enumerate(run, start) for block in read(number, item)]

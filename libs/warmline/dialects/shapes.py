@@ -53,7 +53,10 @@ def as_text(value: Any) -> str:
 
 def as_count(*candidates: Any) -> int:
     """The first candidate that is a plausible count above zero, else zero."""
-    return next((value for value in candidates if type(value) is int and 0 < value < _MAX_COUNT), 0)
+    for value in candidates:
+        if type(value) is int and 0 < value < _MAX_COUNT:
+            return value
+    return 0
 
 
 def joined_text(content: Any) -> str:

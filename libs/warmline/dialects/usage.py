@@ -54,6 +54,8 @@ def merge_counts(earlier: Json, later: Json) -> Json:
 
 def _term(value: object) -> str:
     """A tier, speed or region; empty for the standard one."""
+    if not value:
+        return ""
     name = as_text(value)[:_LONGEST_NAME].lower().removeprefix("on_demand_")
     return "" if name in _STANDARD_TERMS else name
 
@@ -131,7 +133,7 @@ def _sum_of(steps: list[Json], top: Json, model: str) -> Usage:
 
 
 def _total(rows: list[Json], key: str) -> int:
-    return sum(as_count(row.get(key)) for row in rows)
+    return as_count(rows[0].get(key)) if len(rows) == 1 else sum(as_count(row.get(key)) for row in rows)
 
 
 def _openai(counts: Json, timings: Json) -> Usage:

@@ -1,6 +1,7 @@
 """Writes edits into a prompt. Whatever they do not name keeps its bytes and its order."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 from warmline.dialects.fields import MARKER_FIELDS, without_marker
 from warmline.dialects.prompt import ATTRIBUTION, Prompt
@@ -52,10 +53,11 @@ def _tools(prompt: Prompt, edits: Edits) -> list[Json]:
     if not (marked or edits.tool_order):
         return prompt.tools
     tools, order = list(prompt.tools), edits.tool_order or list(marked)
+    changing = {block.message for block in prompt.outline.tools if block.marker} | marked.keys()
     for place, number in zip(sorted(order) if edits.tool_order else order, order, strict=True):
-        tools[place] = (
-            without_marker(prompt.tools[number]) | _marker_on(prompt.tools[place]) | marked.get(number, {})
-        )
+        tools[place] = tool = prompt.tools[number]
+        if place in changing or number in changing:  # A client's marker stays at its position.
+            tools[place] = without_marker(tool) | _marker_on(prompt.tools[place]) | marked.get(number, {})
     return tools
 
 
@@ -156,8 +158,10 @@ def _marked(prompt: Prompt, messages: Sequence[Json], edits: Edits, section: str
     return marked
 
 
-def _in_block_form(prompt: Prompt, messages: Sequence[Json]) -> list[Json]:
+def _in_block_form(prompt: Prompt, messages: list[Json]) -> list[Json]:
     """A string and its one block mean the same, but only one form is sure to hash alike every turn."""
+    if str not in map(type, map(dict.get, messages, repeat("content"))):
+        return messages
     kind = prompt.TEXT
     return [
         {**message, "content": [{"type": kind, "text": content}]}

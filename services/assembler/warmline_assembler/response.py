@@ -1,5 +1,7 @@
 """Writes a finished plan out: its edits, its block map, and the receipt for Observe."""
 
+from itertools import takewhile
+
 import msgspec
 from msgspec.structs import replace
 
@@ -100,7 +102,7 @@ def _lasting_messages(draft: Draft) -> int:
 
 
 def _opening_hash(prompt: Outline) -> str:
-    first = [block for block in prompt.history[:64] if block.message == prompt.history[0].message]
+    first = list(takewhile(lambda block: block.message == prompt.history[0].message, prompt.history[:64]))
     return fingerprint([block for block in prompt.system if block.message <= 0] + first).hex()[:16]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from warmline.dialects import Outcome, Translation
@@ -22,8 +23,14 @@ from warmline_router.request import Request
 from warmline_router.sending.headers import credentials_for
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class _Unshown(msgspec.Struct, frozen=True):
+    """It holds keys or users' words, which must not reach a log."""
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class Limits(msgspec.Struct, frozen=True):
     """How much of what Warmline would do this upstream is thought to take."""
 
     max_ttl: pb.Ttl.ValueType = pb.TTL_1H
@@ -39,8 +46,7 @@ class Limits:
         return "leaving markers out" if self.max_ttl == pb.TTL_NONE else "marking for 5m"
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Choice:
+class Choice(_Unshown, frozen=True):
     """Where an attempt goes, and how it came to."""
 
     pool: Sequence[Target]
@@ -59,11 +65,10 @@ class Choice:
         return route
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Context:
+class Context(_Unshown, frozen=True):
     """BP2, BP3 and recalled turns."""
 
-    answer: GetContextResponse = field(default_factory=GetContextResponse)
+    answer: GetContextResponse = msgspec.field(default_factory=GetContextResponse)
     is_from_memory: bool = False  # The summarizer did not answer.
     recalled: str = ""
 
@@ -72,8 +77,7 @@ class Context:
         return self.answer.context.summary
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Attempt:
+class Attempt(_Unshown, frozen=True):
     request: Request
     choice: Choice
     context: Context

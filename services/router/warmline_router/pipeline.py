@@ -2,8 +2,10 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
-from functools import cache, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from msgspec.structs import replace
 
 from warmline.providers import Refusal
 from warmline.runtime import Runtime
@@ -21,12 +23,24 @@ from warmline_router.reporting import accounting
 from warmline_router.reporting.outbox import Outbox
 from warmline_router.reporting.recent_turns import RecentTurns
 from warmline_router.reporting.server_metrics import ServerMetrics
-from warmline_router.request import Parts, Request
+from warmline_router.request import Parts, Request, Response
 from warmline_router.routing.choices import Routing
 from warmline_router.sending.relay import relay
 from warmline_router.sending.sender import Sender
-from warmline_router.spending import open_meter
+from warmline_router.spending import Meter, open_meter
 from warmline_router.stored_answers import Lookup, StoredAnswers
+
+
+@dataclass(slots=True, repr=False)
+class _Exchange:
+    """How far one request has got."""
+
+    request: Request
+    stored: Lookup
+    meter: Meter | None = None
+    attempt: Attempt | None = None  # The latest.
+    result: Result = field(default_factory=Result)
+    finishing: "asyncio.Task[None] | None" = None
 
 
 class Pipeline:
@@ -55,45 +69,25 @@ class Pipeline:
             for part in stored.hit:
                 yield part
             return
-        attempt, result, may_summarise, meter = None, Result(), True, None
-        finish = cache(lambda: self._runtime.spawn(self._finish(attempt, result, stored)))
+        exchange = _Exchange(request, stored)
         try:
             if request.caller.allowance:
-                meter = await open_meter(self._runtime.budget, request, choice.pool)
-            while True:
-                attempt, result = await self.attempt(request, context, choice), Result()
-                self.windows.note(attempt)
-                self.recall.note(attempt)
-                await self.routing.begin(attempt)
-                await self.sender.send(attempt, result)
-                if following := await self.routing.next_choice(attempt, result):
-                    choice = following  # Another member, or fewer edits.
-                    await result.close()
-                elif may_summarise and await self._makes_room(attempt, result):
-                    choice, may_summarise = await self.routing.first_choice(request), False
-                    context = await self.gather(request, choice)
-                else:
-                    break
-            await self._warm_other_members(attempt, result)
+                exchange.meter = await open_meter(self._runtime.budget, request, choice.pool)
+            attempt, result = await self._send_until_settled(exchange, choice, context)
+            is_watched = exchange.meter or stored.was_asked
             async with aclosing(relay(attempt, result)) as parts:
                 async for part in parts:
-                    if meter:
-                        await meter.see(part, attempt, result)
-                    if result.outcome.stored_objects:
-                        await self._keep_objects(attempt, result)
-                    if stored.was_asked:
-                        await stored.collect(part, result, attempt.session)
-                    if result.outcome.complete and attempt.layout and attempt.layout.needs_signature:
-                        await asyncio.shield(finish())  # The next turn may come at once, and needs it.
+                    if is_watched or result.outcome.complete or result.outcome.stored_objects:
+                        await self._before_the_client_sees(part, exchange, attempt)
                     if part:
                         yield part
         finally:
-            if meter:
-                meter.charge(attempt, result)
+            if exchange.meter:
+                exchange.meter.charge(exchange.attempt, exchange.result)
             self.routing.end(request)
-            stored.end(result)
-            finish()
-            await result.close()
+            stored.end(exchange.result)
+            self._finishing(exchange)
+            await exchange.result.close()
 
     async def gather(self, request: Request, choice: Choice, *, dry_run: bool = False) -> Context:
         context = await self.summaries.gather(request, choice, dry_run=dry_run)
@@ -105,6 +99,49 @@ class Pipeline:
     ) -> Attempt:
         layout = await self.layouts.lay_out(request, context, choice, dry_run=dry_run)  # None if it is down.
         return make_attempt(request, context, choice, layout, self.tenant_pin(request.tenant))
+
+    async def _send_until_settled(
+        self, exchange: _Exchange, choice: Choice, context: Context
+    ) -> tuple[Attempt, Result]:
+        """Returns the attempt whose result is the client's."""
+        request, may_summarise = exchange.request, True
+        while True:
+            attempt, result = await self.attempt(request, context, choice), Result()
+            exchange.attempt, exchange.result = attempt, result
+            self.windows.note(attempt)
+            self.recall.note(attempt)
+            await self.routing.begin(attempt)
+            await self.sender.send(attempt, result)
+            if following := await self.routing.next_choice(attempt, result):
+                choice = following  # Another member, or fewer edits.
+                await result.close()
+            elif may_summarise and result.refusal and await self._makes_room(attempt, result):
+                choice, may_summarise = await self.routing.first_choice(request), False
+                context = await self.gather(request, choice)
+            else:
+                if request.options.warm:
+                    await self._warm_other_members(attempt, result)
+                return attempt, result
+
+    async def _before_the_client_sees(
+        self, part: Response | bytes, exchange: _Exchange, attempt: Attempt
+    ) -> None:
+        """Its next request may come at once, and must find all of this."""
+        result = exchange.result
+        if exchange.meter:
+            await exchange.meter.see(part, attempt, result)
+        if result.outcome.stored_objects:
+            await self._keep_objects(attempt, result)
+        if exchange.stored.was_asked:
+            await exchange.stored.collect(part, result, attempt.session)
+        if result.outcome.complete and attempt.layout and attempt.layout.needs_signature:
+            await asyncio.shield(self._finishing(exchange))
+
+    def _finishing(self, exchange: _Exchange) -> "asyncio.Task[None]":
+        if exchange.finishing is None:
+            job = self._finish(exchange.attempt, exchange.result, exchange.stored)
+            exchange.finishing = self._runtime.spawn(job)
+        return exchange.finishing
 
     async def _makes_room(self, attempt: Attempt, result: Result) -> bool:
         """Whether a request that did not fit the model now has a summary."""
@@ -123,7 +160,7 @@ class Pipeline:
             if allowance := attempt.request.caller.allowance:
                 self._runtime.budget.charge(allowance, usage, other.target.model, other.target.name)
 
-        if attempt.request.options.warm and attempt.target.self_hosted and result.status == 200:
+        if attempt.target.self_hosted and result.status == 200:
             others = self.routing.others_up(attempt.choice)
             await asyncio.gather(*(warm(replace(attempt.choice, target=each)) for each in others))
 

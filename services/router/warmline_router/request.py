@@ -68,7 +68,7 @@ class Request:
         """The path, without the version that some dialects keep in it."""
         return _VERSION.sub("", self.path)
 
-    @property
+    @cached_property
     def is_untouched(self) -> bool:
         return self.is_observed or self.options.bypass
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import contains
 from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
@@ -78,7 +80,7 @@ class MessagesPrompt(Prompt):
     def blocks_of(self, messages: Sequence[Json]) -> list[Block]:
         """The model never reads a call that its code made, nor the result, and they take no marker."""
         blocks = super().blocks_of(messages)
-        if not any("allowed_callers" in tool for tool in self.tools):
+        if not any(map(contains, self.tools, repeat("allowed_callers"))):
             return blocks
         unread: set[str] = set()
         for at, block in enumerate(blocks):

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from warmline.models.prices import believable
 from warmline.runtime import Runtime
 from warmline.v1.assembler_pb2 import ObserveResponse, WarmPrefix
@@ -50,7 +52,9 @@ class IdleRequests:
             if when_idle and not prefix.shared:
                 self._hold(Held(attempt, prefix, observed.token_ratio, wants_summary=True))
             elif prefix.worth_ping:  # A ping needs only what was sent.
-                lighter = replace(attempt, request=replace(attempt.request, body=b"", held=NOTHING_HELD))
+                lighter = structs.replace(
+                    attempt, request=replace(attempt.request, body=b"", held=NOTHING_HELD)
+                )
                 self._hold(Held(lighter, prefix, observed.token_ratio, wants_summary=False))
             else:
                 self._held.drop(tenant, prefix.id)

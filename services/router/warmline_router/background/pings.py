@@ -2,7 +2,8 @@
 
 import logging
 import os
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from warmline.dialects import Prompt
 from warmline.errors import WarmlineError

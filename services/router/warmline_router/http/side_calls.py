@@ -5,6 +5,8 @@ from collections.abc import AsyncIterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
+from msgspec import structs
+
 from warmline import jsonio
 from warmline.dialects import DIALECTS, Outcome, endpoints, translation
 from warmline.dialects.shapes import parse
@@ -45,12 +47,12 @@ class SideCalls:
         request = await pipeline.windows.hold(request, choice, dry_run=True)
         context = await pipeline.gather(request, choice, dry_run=True)
         address = choice.target.upstream.url(request.path, request.query)
-        for limits in (choice.limits, replace(choice.limits, unedited=True)):
+        for limits in (choice.limits, structs.replace(choice.limits, unedited=True)):
             layout = await pipeline.layouts.lay_out(
-                request, context, choice := replace(choice, limits=limits), dry_run=True
+                request, context, choice := structs.replace(choice, limits=limits), dry_run=True
             )
             attempt = make_attempt(request, context, choice, layout, tenant_pin="")
-            counting = replace(attempt, call=Call(address, attempt.call.headers, attempt.call.body))
+            counting = structs.replace(attempt, call=Call(address, attempt.call.headers, attempt.call.body))
             result = await pipeline.sender.send_and_read(counting)
             if not attempt.is_edited or result.refusal in (None, Refusal.ACCOUNT, Refusal.UNAVAILABLE):
                 break

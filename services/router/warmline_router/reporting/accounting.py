@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 
 from warmline.models.prices import prompt_tokens, written_tokens
 from warmline.prompt.blocks import tokens_of
@@ -19,6 +20,7 @@ from warmline_router.request import Request
 log = logging.getLogger("warmline.requests")
 
 _SHOWN_CHARACTERS = 80
+_requests_with = cache(REQUESTS.labels)
 
 
 def usage_record(request: Request, target: Target, usage: Usage) -> UsageRecord:
@@ -73,7 +75,7 @@ def report(
         record.held_tokens = held
     if EDIT_RECALLED_TURNS in attempt.edits:
         record.recalled_tokens = tokens_of(attempt.context.recalled)
-    REQUESTS.labels(result.status).inc()
+    _requests_with(result.status).inc()
     if attempt.choice.refusal and result.status == 200:
         HEALED.labels(attempt.choice.limits).inc()
     if log.isEnabledFor(logging.INFO):

@@ -1,7 +1,8 @@
 """Where a request goes first, and where next if it is not answered there."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from warmline.prompt.blocks import fingerprint
 from warmline.providers import Refusal

@@ -1,6 +1,6 @@
 """What to try next when an upstream refuses a request. Every path ends at the client's own request."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from warmline.providers import Refusal
 from warmline.v1.assembler_pb2 import UNBIND_DROP_BLOCK, UNBIND_STRIP, UNBIND_UNSPECIFIED
