@@ -40,7 +40,8 @@ async def test_paging_reaches_every_request_once_and_counts_turns_on(books, quer
     assert not turns or list(map(int, turns)) == list(range(45, 0, -1))
 
 
-async def test_conversations_come_newest_first_under_titles_that_differ(books):
+async def test_conversations_come_newest_first_under_titles_that_differ(open_books, database_url):
+    books = await open_books(database_url=database_url)
     sessions = ["3f9a0c1d22e4b7a1", "9b1e77aa01c3d5f2", "Tax return", "4c0f6f0e-1a2b-4c3d-8e9f-0a1b2c3d4e5f"]
     await books.record(
         *(call(session=name, started_at=START + at) for at, name in enumerate(sessions)), call()
@@ -109,7 +110,8 @@ async def test_recalled_turns_are_shown_word_for_word_and_held_ones_by_size(star
     assert "the client had dropped, about 1,200 tokens" in await said(books, conversation="one")
 
 
-async def test_a_second_provider_key_is_announced_for_a_while(books, caplog):
+async def test_a_second_provider_key_is_announced_for_a_while(open_books, database_url, caplog):
+    books = await open_books(database_url=database_url)
     caplog.set_level(logging.INFO)
     old, new = Caller("key-old"), Caller("key-new")
     await books.record(call(started_at=START - 5 * DAY), caller=old)
@@ -206,3 +208,17 @@ async def test_each_providers_usage_becomes_the_right_money(start_gateway, path,
     await gateway.settle()
     page = words(await gateway.http.get("/cache-stats"))
     assert f"Spent {spent} " in page and f"Saved by caching {saved} " in page
+
+
+async def test_geminis_own_usage_becomes_the_right_money(start_gateway):
+    gateway = await start_gateway(prices={"*": {"input": 10, "output": 50}})
+    counts = {"promptTokenCount": 100_000, "cachedContentTokenCount": 80_000}
+    counts |= {"candidatesTokenCount": 10_000, "thoughtsTokenCount": 5000}
+    gateway.provider.script(
+        Fail(200, body={"candidates": [{"finishReason": "STOP"}], "usageMetadata": counts})
+    )
+    hello = {"contents": [{"role": "user", "parts": [{"text": "Hello."}]}]}
+    await gateway.post(hello, "/v1beta/models/gemini-2.5-flash:generateContent")
+    await gateway.settle()
+    page = words(await gateway.http.get("/cache-stats"))
+    assert "Spent $1.03 " in page and "Saved by caching $0.72 " in page

@@ -145,9 +145,8 @@ async def test_an_erasure_on_any_replica_takes_the_words_and_the_title(start_gat
 
     await second.router.Forget(ForgetRequest(session=session), metadata=METADATA)
     assert "No such conversation" in words(await chat.page(conversation=name))
-    assert not first.services["router"].pipeline.recent_turns.texts(
-        await first.runtime.gate.tenant_of(KEY), name
-    )
+    owner = await first.runtime.gate.identify(dict(METADATA))
+    assert not first.services["router"].pipeline.recent_turns.texts(owner, name)
     await chat.say()
     assert "rhubarb" not in words(await chat.page(conversation=name))
 

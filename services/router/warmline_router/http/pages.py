@@ -17,9 +17,8 @@ Fields = Mapping[str, str]
 
 BASIC_CHALLENGE = {"www-authenticate": 'Basic realm="Warmline: any name, and your key as the password"'}
 
-_FORM_CHALLENGE = {
-    "www-authenticate": 'Bearer realm="Warmline"'
-}  # Basic would open the browser's own dialog.
+# Basic would open the browser's own dialog.
+_FORM_CHALLENGE = {"www-authenticate": 'Bearer realm="Warmline"'}
 _NOBODY = Visitor(Caller("", is_service=True))
 _UNKNOWN_KEY = (
     "no request has been made with that key. Check it, or send one first. If it replaces another provider "
@@ -34,12 +33,8 @@ _PAGE_WITHOUT_STATS = (
 
 class Pages:
     def __init__(self, router: Router) -> None:
-        self._router, self._stats, self._summarizer = (
-            router,
-            router.services.stats,
-            router.services.summarizer,
-        )
-        self._sign_in = SignIn(router.runtime)
+        self._router, self._sign_in = router, SignIn(router.runtime)
+        self._stats, self._summarizer = router.services.stats, router.services.summarizer
 
     async def as_json(self, query: Fields, headers: Fields) -> Response:
         visitor = await self._sign_in.visitor(headers)
@@ -96,7 +91,7 @@ class Pages:
     async def _show(self, page: pb.GetPageRequest, visitor: Visitor, status: int = 200) -> Response:
         await self._router.pipeline.outbox.flush()
         if session := _own_session(page.query, visitor):
-            page.turn_texts.update(self._router.pipeline.recent_turns.texts(visitor.caller.tenant, session))
+            page.turn_texts.update(self._router.pipeline.recent_turns.texts(visitor.caller, session))
             try:
                 page.summary.CopyFrom(await self._summary(session, visitor.caller))
             except WarmlineError as error:
@@ -141,9 +136,8 @@ class Pages:
 
     async def _summary(self, session: str, caller: Caller) -> summaries.Summary:
         question = summaries.GetSummaryRequest(session=session)
-        return (
-            await self._router.peers.summarizer.call(self._summarizer.get_summary, question, caller)
-        ).summary
+        answer = await self._router.peers.summarizer.call(self._summarizer.get_summary, question, caller)
+        return answer.summary
 
 
 def _own_session(query: Fields, visitor: Visitor) -> str:
