@@ -116,3 +116,16 @@ async def test_an_upstream_that_never_reads_is_tried_ever_more_rarely_until_it_d
 
     assert writing_turns(sent) == [0, 1, 2, 19, 20, 53, 54, 55] and sent[-1].read_share > 0.9
     assert sent[3].observed.verdict == pb.VERDICT_WRITES_UNREAD and "upstream" in sent[3].observed.detail
+
+
+@pytest.mark.parametrize(("quick_turns", "expected"), [(1, [0, 1, 2]), (4, [0, 1, 2, 3, 4, 5, 7])])
+async def test_on_openai_a_chat_that_has_read_gets_one_more_try(start_bench, quick_turns, expected):
+    bench = await start_bench(ledger=Ledger("openai"))
+    bench.route = pb.Route(mode=pb.MODE_OAI_PASSTHROUGH, dialect=pb.DIALECT_CHAT, openai_cache_fields=True)
+
+    def habit(_, history):
+        return {"model": "gpt-5.6", "messages": [*EARLIER, *history]}
+
+    sent = await bench.chat(11, habit, after=lambda turn: 30 if turn < quick_turns else 9000)
+
+    assert writing_turns(sent) == expected

@@ -143,6 +143,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
     entries: tuple[Entry, ...] = ()
     unread: tuple[Entry, ...] = ()  # Its latest writes, unless it has read one of them.
     writes_stopped: str = ""  # Why, if they have.
+    may_try_again: bool = False  # Earned by a read, and spent on one write after a stop.
     served_by: str = ""
 
     daily: str = ""  # The hash of the BP2 text in its prefix.

@@ -19,7 +19,7 @@ Writes = tuple[Entry, ...]
 def permitted(draft: Draft, wanted: Markers) -> Markers:
     """The markers that the record of earlier writes allows. Any stop is noted for the verdict."""
     conversation, prefixes = draft.memory.conversation, draft.prefixes
-    conversation.writes_stopped = ""
+    was_stopped, conversation.writes_stopped = bool(conversation.writes_stopped), ""
     if draft.turn.request.options.warm or not draft.turn.rules.marker_style or not draft.reaches_minimum:
         return wanted
     if wanted and _rests_upstream(draft):
@@ -28,6 +28,8 @@ def permitted(draft: Draft, wanted: Markers) -> Markers:
     if not draft.past.is_retry:
         _strike_off_reads(draft)
     end = max(_last_writable(draft), prefixes.warm_end)
+    if was_stopped and _deserves_another_try(draft):
+        end, conversation.may_try_again = len(prefixes.ids), False
     if not draft.past.is_retry:
         _list_writes(draft, wanted)
 
@@ -52,12 +54,23 @@ def _last_writable(draft: Draft) -> int:
     return everything
 
 
+def _deserves_another_try(draft: Draft) -> bool:
+    """A chat that has read before, and has only paused, gets one more write after sitting a turn out.
+
+    Only where going direct would write too, so that the try is never the dearer way.
+    """
+    conversation, turn = draft.memory.conversation, draft.turn
+    if not conversation.may_try_again or turn.rules.marker_style != "breakpoint" or turn.fixed_ttl:
+        return False
+    return any(draft.prefixes.identity(write.blocks) == write.prefix for write in conversation.unread[-1:])
+
+
 def _strike_off_reads(draft: Draft) -> None:
     conversation, prompt, tenant = draft.memory.conversation, draft.memory.prompt_history, draft.memory.tenant
     is_read = _reads_any(draft, conversation.unread)
     was_followed_up = is_read and conversation.turns == 2
     if is_read:
-        conversation.unread = ()
+        conversation.unread, conversation.may_try_again = (), True
     if was_followed_up or _reads_any(draft, prompt.unread_openings):
         prompt.unread_openings = ()
     if draft.prefixes.warm_end >= draft.common_end or _reads_any(draft, prompt.unread):
