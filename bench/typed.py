@@ -11,7 +11,7 @@ from warmline.v1 import router_pb2 as rpc
 from warmline.v1.common_pb2 import ROLE_ASSISTANT, ROLE_USER, Conversation, Turn
 from warmline.v1.router_pb2_grpc import RouterServiceStub
 
-CLIENTS, REPEATS = 16, 5
+CLIENTS, REPEATS = 16, 3
 KEY = [("x-api-key", "bench")]
 
 

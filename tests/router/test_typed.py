@@ -172,6 +172,14 @@ async def test_a_stored_answer_is_typed_and_free(connect, streamed):
     assert second.HasField("cost_usd") and second.cost_usd == 0 < first.cost_usd
 
 
+async def test_a_relay_that_answers_whole_still_gives_deltas(connect):
+    client = await connect()
+    whole = {"content": [{"type": "text", "text": "Porto."}], "stop_reason": "end_turn"}
+    client.provider.script(Fail(200, body=whole))
+    await client.ask(conversation(), streamed=True)
+    assert [event.text or event.reply.text for event in client.events] == ["Porto.", "Porto."]
+
+
 async def test_a_model_without_prices_has_no_cost(start_gateway):
     reply = await Client(await start_gateway(), "home-made", pb.DIALECT_CHAT).ask(conversation())
     assert reply.text and not reply.HasField("cost_usd")

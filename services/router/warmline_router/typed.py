@@ -50,7 +50,7 @@ async def typed_answer(
     request: Request, parts: Parts, prices: PriceList
 ) -> AsyncGenerator[rpc.ConverseStreamResponse, None]:
     """The last message holds the reply."""
-    dialect, model = request.dialect, request.prompt.model
+    dialect, model, is_streamed = request.dialect, request.prompt.model, request.prompt.is_streamed
     async with aclosing(parts):
         response = await anext(parts)
         assert isinstance(response, Response)
@@ -72,6 +72,9 @@ async def typed_answer(
         raise UpstreamError(response, failure)
     reply = _reply(reader, document, outcome, response)
     _add_cost(reply, response, prices, request.started_at)
+    if is_streamed and response.body is not None:  # Some relays answer whole, however they are asked.
+        for message in _messages(_deltas_of(reply)):
+            yield message
     yield rpc.ConverseStreamResponse(reply=reply)
 
 
@@ -93,6 +96,12 @@ class _Stream:
     def last_deltas(self) -> Iterator[Delta]:
         yield from self.deltas(b"\n\n")
         self._watcher.finish()
+
+
+def _deltas_of(reply: rpc.Reply) -> Iterator[Delta]:
+    yield from (Delta("thinking", reply.thinking), Delta("text", reply.text))
+    for number, call in enumerate(reply.tool_calls):
+        yield Delta("tool_call", call.input_json.decode(), number, call.id, call.name)
 
 
 def _messages(deltas: Iterable[Delta]) -> Iterator[rpc.ConverseStreamResponse]:
