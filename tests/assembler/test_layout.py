@@ -63,6 +63,19 @@ async def test_volatile_text_stays_in_system_while_a_server_tool_is_open(bench):
     assert "It is 09:00." in sent.system and len(sent.body["messages"][-1]["content"]) == 1
 
 
+async def test_recalled_turns_never_speak_as_the_system(bench):
+    bench.route = pb.Route(system_messages=True)
+    context = pb.SessionContext(summary=pb.AppliedSummary(id="s", text="They met."))
+    recalling = {"context": context, "recalled": "I have a cat."}
+    searching = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}}
+    no_place = [user("go"), assistant([searching, CALL]), user([RESULT])]
+    placed = await bench.send(request(PERSONA, HISTORY, model="claude-opus-5"), **recalling)
+    left_out = await bench.send(request(PERSONA, no_place, tools=[tool("look")]), **recalling)
+
+    assert placed.body["messages"][-1]["role"] == "user" and "I have a cat." in placed.tail
+    assert "I have a cat." not in str(left_out.body)
+
+
 async def test_only_text_from_system_becomes_a_system_message(bench):
     bench.route = pb.Route(system_messages=True)
     sent = await bench.send(request(TAGGED, HISTORY, model="claude-opus-5"), volatile=["a web page"])

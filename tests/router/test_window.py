@@ -189,3 +189,17 @@ async def test_a_held_chat_is_summarised_and_keeps_its_summary(start_talk):
     await talk.talk(26)
     sent = await talk.talk(30)
     assert all("They talked." in text_of(each.body) for each in sent) and share_read(sent) > 0.8
+
+
+async def test_the_saving_is_measured_against_what_the_client_sent(holding):
+    await holding.gateway.settle()
+    before = await holding.gateway.totals()
+    arrived = await holding.say()
+    holding.history.pop()
+    await holding.gateway.settle()
+    after = await holding.gateway.totals()
+    holding.headers = {"x-warmline-bypass": "on"}
+    direct = await holding.send()
+    uncached = sum(after[name] - before[name] for name in ("cost_usd", "saved_usd"))
+    assert arrived.usage.prompt > 1.2 * direct.usage.prompt
+    assert uncached == pytest.approx((3 * direct.usage.prompt + 15 * arrived.usage.output) / 1e6, rel=0.02)

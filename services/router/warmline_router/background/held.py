@@ -38,7 +38,8 @@ class HeldRequests:
 
     def add(self, held: Held) -> None:
         self.drop(*held.key)
-        size = _OVERHEAD_BYTES + len(held.attempt.call.body) + len(held.attempt.request.body)
+        request = held.attempt.request
+        size = _OVERHEAD_BYTES + len(held.attempt.call.body) + len(request.body) + len(request.held.body)
         if size > self._limit:
             OVERFLOW.labels("held").inc()
             return
