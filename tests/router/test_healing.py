@@ -156,7 +156,9 @@ async def router_alone(start_runtime, provider, broken):
 
 
 async def complete(router, body, **fields):
-    return await router.complete(CompleteRequest(body=json.dumps(body).encode(), **fields), Caller("t", KEY))
+    return await router.complete(
+        CompleteRequest(body=json.dumps(body).encode(), **fields), Caller("t", KEY, True)
+    )
 
 
 @pytest.mark.parametrize("stalls", [False, True])
