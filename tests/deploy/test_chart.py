@@ -263,6 +263,15 @@ def test_bad_values_are_refused_with_their_cause(render, values, cause):
         render(**values)
 
 
+@pytest.mark.parametrize(
+    ("weekdays", "expected"),
+    [("7", "0"), ("5-7,0", "5,6,0"), ("SAT-Sun", "6,0"), ("1/2,2-4/2", "1,3,5,0,2,4"), ("*/2", "*/2")],
+)
+def test_the_job_takes_any_weekdays_that_the_setting_does(render, weekdays, expected):
+    objects = render(EVERYTHING, config={"daily": {"schedule": f"7 4 * * {weekdays}"}})
+    assert objects["CronJob", "gate-daily"]["spec"]["schedule"] == f"7 4 * * {expected}"
+
+
 @pytest.mark.parametrize(("text", "has_job"), [({"files": ["news.md"]}, True), ({}, False)])
 def test_a_named_daily_text_with_sources_brings_the_job(render, text, has_job):
     objects = render(EVERYTHING, config={"daily": {"files": None, "texts": {"mira": text}}})

@@ -1,3 +1,19 @@
+{{- /* Cron's Sunday may be 7, or end a range. A CronJob takes neither, so the days are listed. */}}
+{{- define "warmline.weekdays" }}
+{{- $field := . }}
+{{- range $number, $name := list "sun" "mon" "tue" "wed" "thu" "fri" "sat" }}
+{{- $field = replace $name (toString $number) $field }}
+{{- end }}
+{{- $days := list }}
+{{- range replace "-0" "-7" $field | splitList "," }}
+{{- if regexMatch "^[0-7](-[0-7])?(/[1-7])?$" . }}
+{{- $last := regexFind "-." . | trimPrefix "-" | default (ternary "7" . (contains "/" .)) }}
+{{- $step := regexFind "/." . | trimPrefix "/" | default "1" }}
+{{- range untilStep (trunc 1 . | int) (add1 $last | int) (int $step) }}{{ $days = append $days (mod . 7) }}{{ end }}
+{{- else }}{{ $days = append $days . }}{{ end }}
+{{- end }}
+{{- uniq $days | join "," }}
+{{- end }}
 {{- $part := (include "warmline.services" . | fromJson).summarizer }}
 {{- $daily := $part.config.daily | default dict }}
 {{- $hasSources := false }}
@@ -13,7 +29,8 @@ apiVersion: batch/v1
 kind: CronJob
 metadata: {{- include "warmline.metadata" $part | nindent 2 }}
 spec:
-  schedule: {{ $daily.schedule | default "0 0 * * *" | quote }}
+  {{- $fields := regexFindAll "\\S+" ($daily.schedule | default "0 0 * * *" | lower) -1 }}
+  schedule: {{ append (initial $fields) (include "warmline.weekdays" (last $fields)) | join " " | quote }}
   timeZone: {{ $daily.time_zone | default "UTC" | quote }}
   concurrencyPolicy: Forbid
   jobTemplate:
