@@ -47,10 +47,14 @@ async def test_when_all_refuse_each_is_asked_once_and_the_client_is_told(start_g
     assert calls_to(members) == [1, 1, 1]
 
 
-async def test_a_member_is_left_alone_for_as_long_as_it_asks(start_gateway, members):
+RETRY_INFO = b'{"error": {"details": [{"@type": "google.rpc.RetryInfo", "retryDelay": "90.5s"}]}}'
+
+
+@pytest.mark.parametrize("asking", [{"headers": {"retry-after": "90"}}, {"body": RETRY_INFO}])
+async def test_a_member_is_left_alone_for_as_long_as_it_asks(start_gateway, members, asking):
     gateway = await start_gateway(upstreams=pool_of(members), clock=VirtualClock(START))
     home = named(members, await served_by(gateway, "a"))
-    home.provider.script(Fail(429, headers={"retry-after": "90"}))
+    home.provider.script(Fail(429, **asking))
     await served_by(gateway, "a", 2)
 
     await gateway.runtime.advance_to(START + 80)

@@ -12,6 +12,7 @@ import aiohttp
 import httpx
 
 from warmline.asgi import decoded
+from warmline.dialects.gemini.reply import retry_delay_in
 from warmline.errors import NotSent, TimedOut, Unavailable
 from warmline.providers.base import Call, Decoder, Provider
 from warmline.settings import MAX_BODY_BYTES
@@ -46,7 +47,7 @@ class Reply:
 
     @property
     def retry_after(self) -> float:
-        return retry_after_in(self.headers)
+        return retry_after_in(self.headers) or retry_delay_in(self._body or b"")
 
     async def __aenter__(self) -> AsyncIterable[bytes]:
         """The body's chunks. Leaving the block closes the reply."""

@@ -1,5 +1,6 @@
 """Gemini replies: whole, as events, or as one JSON array. Every chunk has the shape of a whole reply."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from warmline.dialects.base import Replies, Unfoldable
@@ -24,6 +25,7 @@ _STATUSES = {
 }
 _TOOL_PARTS = ("functionCall", "toolCall", "executableCode", "codeExecutionResult")
 _TOOL_TRACES = ("groundingMetadata", "urlContextMetadata")
+_RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d+(?:\.\d+)?)s"')
 _OF_ONE_CHUNK = frozenset({"citationMetadata", "logprobsResult"})
 _NO_USAGE = dict.fromkeys(("promptTokenCount", "candidatesTokenCount", "totalTokenCount"), 0)
 
@@ -169,3 +171,8 @@ class _GeminiStream(StreamReader):
             self._has_stopped |= _note(self.outcome, parse(payload))
             if not (self._has_stopped or self.outcome.usage.read_tokens):
                 self.outcome.usage.cache_reported = False  # Only the last chunk is sure to tell.
+
+
+def retry_delay_in(error: bytes) -> float:
+    """The seconds in a Google error's `RetryInfo`, which its OpenAI-style endpoint sends too; else 0."""
+    return float(found[1]) if (found := _RETRY_DELAY.search(error)) else 0.0
