@@ -12,6 +12,7 @@ from warmline.dialects.translate.reply import error_to_chat, message_to_chat
 from warmline.dialects.translate.request import chat_to_messages
 from warmline.dialects.translate.stream import MessagesToChat
 from warmline.dialects.translate.tools import call_style
+from warmline.dialects.translate.trimming import Trimmer
 from warmline.models.profiles import ModelProfile
 
 _MAX_QUOTED_BYTES = 1000
@@ -22,7 +23,8 @@ class ChatToMessages(Translation):
 
     def __init__(self, upstream: Dialect, asked: Prompt | None = None) -> None:
         super().__init__(upstream, asked)
-        self._style = call_style(asked.fields if asked else {})
+        self._asked = asked.fields if asked else {}
+        self._style = call_style(self._asked)
 
     def request(self, prompt: Prompt, profile: ModelProfile, *, system_messages: bool) -> Prompt:
         translated = chat_to_messages(prompt.document(), profile, system_messages=system_messages)
@@ -30,11 +32,12 @@ class ChatToMessages(Translation):
 
     def reply(self, body: bytes) -> tuple[bytes, Outcome]:
         outcome = self.upstream.replies.outcome(message := parse(body))
-        is_message = isinstance(message.get("content"), list)
-        return jsonio.dumps(message_to_chat(message, outcome, self._style)) if is_message else body, outcome
+        if isinstance(message.get("content"), list):
+            body = jsonio.dumps(message_to_chat(message, outcome, self._style, Trimmer(self._asked)))
+        return body, outcome
 
     def open_stream(self, *, we_asked_for_usage: bool = False) -> StreamReader:
-        return MessagesToChat(include_usage=self._wants_usage, style=self._style)
+        return MessagesToChat(self._style, Trimmer(self._asked), include_usage=self._wants_usage)
 
     def error(self, body: bytes, status: int) -> bytes:
         """The wording is unchanged: clients act on it."""

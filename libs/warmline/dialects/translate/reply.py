@@ -7,9 +7,10 @@ from warmline.dialects.chat.reply import chat_error
 from warmline.dialects.chat.request import tool_call
 from warmline.dialects.messages.reply import THINKING_TYPES
 from warmline.dialects.outcome import Outcome
-from warmline.dialects.shapes import as_object, as_objects, as_text, joined_text
+from warmline.dialects.shapes import as_object, as_objects, as_text
 from warmline.dialects.translate.assistant import reasoning_detail, thinking_place
-from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
+from warmline.dialects.translate.tools import CallStyle
+from warmline.dialects.translate.trimming import Trimmer
 from warmline.jsonio import Json
 from warmline.v1.common_pb2 import Usage
 
@@ -21,26 +22,47 @@ _FINISH_REASONS = {
 }
 
 
-def message_to_chat(message: Json, outcome: Outcome, style: CallStyle = USUAL_CALLS) -> Json:
-    blocks = as_objects(message.get("content"))
+def message_to_chat(message: Json, outcome: Outcome, style: CallStyle, trimmer: Trimmer) -> Json:
     calls: list[Json] = []
     details: list[Json] = []
-    characters = 0
-    for block in blocks:
+    sources: list[Json] = []
+    text = ""
+    for block in as_objects(message.get("content")):
+        if trimmer.has_stopped:
+            break
         if block.get("type") == "tool_use":
             calls.append(whole_call(block, style))
         elif block.get("type") in THINKING_TYPES:
-            details.append(reasoning_detail(block, len(details)) | thinking_place(characters, len(calls)))
+            text += trimmer.rest()
+            details.append(reasoning_detail(block, len(details)) | thinking_place(len(text), len(calls)))
         elif block.get("type") == "text":
-            characters += len(as_text(block.get("text")))
-    reply: Json = {"role": "assistant", "content": joined_text(blocks) or (None if calls else "")}
+            start = len(text)
+            text += trimmer.feed(as_text(block.get("text")))
+            sources += annotations(as_objects(block.get("citations")), start, len(text))
+    reply: Json = {"role": "assistant", "content": text + trimmer.rest() or (None if calls else "")}
+    if sources:
+        reply["annotations"] = sources
     if details:
         reply["reasoning_content"] = "".join(detail.get("text", "") for detail in details)
         reply["reasoning_details"] = details
     if calls:
         reply |= call_fields(calls, style)
-    choice = {"index": 0, "message": reply, "finish_reason": finish_reason(outcome, style), "logprobs": None}
+    reason = "stop" if trimmer.has_stopped else finish_reason(outcome, style)
+    choice = {"index": 0, "message": reply, "finish_reason": reason, "logprobs": None}
     return envelope(message, "chat.completion") | {"choices": [choice], "usage": chat_usage(outcome.usage)}
+
+
+def annotations(citations: list[Json], start: int, end: int) -> list[Json]:
+    """The sources of a span of the reply's text. Chat has a form only for those with an address."""
+    titles = {
+        as_text(each.get("url") or each.get("source")): as_text(each.get("title")) for each in citations
+    }
+    span = {"start_index": start, "end_index": end}
+    return [
+        {"type": "url_citation", "url_citation": {"url": url, "title": title, **span}}
+        for url, title in titles.items()
+        if url
+    ]
 
 
 def envelope(message: Json, kind: str) -> Json:

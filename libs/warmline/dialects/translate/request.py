@@ -194,7 +194,7 @@ def _add_stop(request: Json, stop: object) -> None:
     sequences: list[Any] = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(sequence, str) for sequence in sequences):
         raise InvalidRequest("`stop` must be a string or an array of strings")
-    if kept := [sequence for sequence in sequences if sequence.strip()]:  # Messages refuses blank ones.
+    if kept := [sequence for sequence in sequences if sequence.strip()]:  # `Trimmer` sees to the rest.
         request["stop_sequences"] = kept
 
 

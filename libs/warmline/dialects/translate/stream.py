@@ -7,11 +7,12 @@ import msgspec
 from warmline import jsonio
 from warmline.dialects.messages.reply import MessageEvents
 from warmline.dialects.outcome import note_end, note_failure
-from warmline.dialects.shapes import as_count, as_object, as_text, parse
+from warmline.dialects.shapes import as_count, as_object, as_objects, as_text, parse
 from warmline.dialects.sse import DONE, StreamReader, data_event, event_data, take_events
 from warmline.dialects.translate import reply as chat_reply
 from warmline.dialects.translate.assistant import reasoning_detail, thinking_place
-from warmline.dialects.translate.tools import USUAL_CALLS, CallStyle
+from warmline.dialects.translate.tools import CallStyle
+from warmline.dialects.translate.trimming import Trimmer
 from warmline.jsonio import Json
 
 _DELTA_OPENING = b"event: content_block_delta\ndata:"
@@ -39,14 +40,18 @@ class _Call(msgspec.Struct):
 
 
 class MessagesToChat(StreamReader):
-    def __init__(self, *, include_usage: bool, style: CallStyle = USUAL_CALLS) -> None:
+    def __init__(self, style: CallStyle, trimmer: Trimmer, *, include_usage: bool) -> None:
         super().__init__()
-        self._style = style
+        self._style, self._trimmer = style, trimmer
         self._include_usage = include_usage
         self._events = MessageEvents(self.outcome)
         self._ended = False
+        self._passes_text = not trimmer.is_needed
         self._calls = self._thoughts = self._characters = 0
         self._open_calls: dict[int, _Call] = {}  # By block index.
+        self._block_start = 0  # In characters.
+        self._citations: list[Json] = []  # The open block's.
+        self._annotations: list[Json] = []  # Sent at the end, since SDKs cannot join several lists of them.
         self._open({})
 
     def feed(self, chunk: bytes) -> bytes:
@@ -65,7 +70,7 @@ class MessagesToChat(StreamReader):
         return last + self._fail({}, "the upstream's stream ended early")
 
     def _ordinary_text(self, event: bytes) -> bytes | None:
-        if self._ended or not event.startswith(_DELTA_OPENING) or not event.endswith(b"\n\n"):
+        if not self._passes_text or not event.startswith(_DELTA_OPENING) or not event.endswith(b"\n\n"):
             return None
         try:
             text = _decode_text_event(event[_DELTA_OPENING_LENGTH:]).delta.text
@@ -88,6 +93,8 @@ class MessagesToChat(StreamReader):
             case "message_start":
                 self._open(as_object(event.get("message")))
                 return self._chunk({"role": "assistant", "content": ""})
+            case "content_block_start" | "content_block_delta" if self._trimmer.has_stopped:
+                return _PING  # The rest is read only for the usage at its end.
             case "content_block_start":
                 return self._start_block(as_count(event.get("index")), as_object(event.get("content_block")))
             case "content_block_delta":
@@ -109,6 +116,7 @@ class MessagesToChat(StreamReader):
         )
 
     def _start_block(self, index: int, block: Json) -> bytes:
+        self._block_start, self._citations = self._characters, as_objects(block.get("citations"))
         match block.get("type"):
             case "text" if text := as_text(block.get("text")):
                 return self._text(text)
@@ -118,8 +126,9 @@ class MessagesToChat(StreamReader):
                 return self._start_call(index, block)
             case "thinking" | "redacted_thinking":
                 self._thoughts += 1
+                held = self._say(self._trimmer.rest())
                 place = thinking_place(self._characters, self._calls)
-                return self._reasoning(reasoning_detail(block, self._thoughts - 1) | place)
+                return held + self._reasoning(reasoning_detail(block, self._thoughts - 1) | place)
         return b""
 
     def _start_call(self, index: int, block: Json) -> bytes:
@@ -136,6 +145,8 @@ class MessagesToChat(StreamReader):
         match delta.get("type"):
             case "text_delta":
                 return self._text(as_text(delta.get("text")))
+            case "citations_delta":
+                self._citations.append(as_object(delta.get("citation")))
             case "input_json_delta":
                 return (
                     self._arguments(self._open_calls.get(index), as_text(delta.get("partial_json"))) or _PING
@@ -147,15 +158,30 @@ class MessagesToChat(StreamReader):
         return _PING
 
     def _stop_block(self, index: int) -> bytes:
+        self._note_citations()
         call = self._open_calls.pop(index, None)
         if call and call.held is not None:
             arguments = parse(("".join(call.held) or call.unsent_arguments).encode())
             return self._call_chunk(call, {"custom": {"input": as_text(arguments.get("input"))}})
         return self._arguments(call, call.unsent_arguments) if call else b""
 
+    def _note_citations(self) -> None:
+        self._annotations += chat_reply.annotations(self._citations, self._block_start, self._characters)
+        self._citations = []
+
     def _text(self, text: str) -> bytes:
+        said = self._say(self._trimmer.feed(text))
+        return said + self._last_chunks("stop") if self._trimmer.has_stopped else said or _PING
+
+    def _say(self, text: str) -> bytes:
         self._characters += len(text)
-        return self._chunk({"content": text})
+        return self._chunk({"content": text}) if text else b""
+
+    def _last_chunks(self, finish_reason: str) -> bytes:
+        held = self._say(self._trimmer.rest())
+        self._note_citations()
+        sources = self._chunk({"annotations": self._annotations}) if self._annotations else b""
+        return held + sources + self._chunk({}, finish_reason)
 
     def _reasoning(self, detail: Json) -> bytes:
         text = {"reasoning_content": detail["text"]} if detail.get("text") else {}
@@ -180,9 +206,10 @@ class MessagesToChat(StreamReader):
         )
 
     def _end(self) -> bytes:
-        self._ended = True
+        self._ended, self._passes_text = True, False
         note_end(self.outcome)
-        ending = self._chunk({}, chat_reply.finish_reason(self.outcome, self._style))
+        reason = chat_reply.finish_reason(self.outcome, self._style)
+        ending = b"" if self._trimmer.has_stopped else self._last_chunks(reason)
         if self._include_usage:
             ending += data_event(
                 self._envelope | {"choices": [], "usage": chat_reply.chat_usage(self.outcome.usage)}
@@ -190,7 +217,7 @@ class MessagesToChat(StreamReader):
         return ending + DONE
 
     def _fail(self, event: Json, fallback: str) -> bytes:
-        self._ended = True
+        self._ended, self._passes_text = True, False
         note_failure(self.outcome)
         error = {key: as_text(as_object(event.get("error")).get(key)) for key in ("type", "message")}
         return data_event(chat_reply.error_to_chat({"error": error}, 502, fallback))

@@ -18,9 +18,6 @@ class CallStyle(msgspec.Struct, frozen=True):
     free_form: frozenset[str] = frozenset()  # The tools that take text instead of JSON.
 
 
-USUAL_CALLS = CallStyle()
-
-
 def call_style(document: Json) -> CallStyle:
     tools = as_objects(document.get("tools"))
     names = (as_text(as_object(tool["custom"]).get("name")) for tool in tools if "custom" in tool)
