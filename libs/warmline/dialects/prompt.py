@@ -31,6 +31,7 @@ from warmline.prompt.blocks import (
 )
 from warmline.prompt.edits import Edits
 from warmline.prompt.outline import Outline, Traits
+from warmline.v1.common_pb2 import TTL_UNSPECIFIED, Ttl
 
 SYSTEM_ROLES = ("system", "developer")
 IMAGE_TOKENS = 1500
@@ -39,6 +40,7 @@ SHORTEST_REASONING_REPLY = 16
 # Claude Code opens its system prompt with this line. Anthropic removes it, but only if first and alone.
 ATTRIBUTION = "x-anthropic-billing-header:"
 
+_MEDIA = ("image", "image_url", "input_image", "document", "file", "input_file", "input_audio", "video_url")
 _OPENING_CHARACTERS = 400
 _ANCHOR_BLOCK = 8
 _NOT_DETAILS = frozenset({"role", "content", *MARKER_FIELDS})
@@ -158,6 +160,14 @@ class Prompt(ABC):
         message = self.messages[number]
         speaker = as_text(message.get("name")) or self.role_of(message)
         return speaker, "\n".join(self.words_in(message))
+
+    def media_in(self, message: Json) -> Iterator[Json]:
+        """The pictures and files that `transcribed` only names, as parts that a user could send."""
+        for part in as_objects(self.parts_of(message)):
+            if self.KINDS.get(kind := as_text(part.get("type"))) == "result":
+                yield from self.media_in(part)
+            elif kind in _MEDIA and as_object(part.get("source")).get("type") != "text":
+                yield without_marker(part)
 
     # Writing.
 
@@ -290,7 +300,7 @@ class Prompt(ABC):
         if type(content) is list and len(content) == 1 and type(part := content[0]) is dict:
             content = part.get("text") if len(part) == 2 and part.get("type") == self.TEXT else None
         if type(content) is str and len(message) == 2 and (role == "user" or role == "assistant"):
-            return [text_block(number, 0, role, content)]  # Most of any long chat.
+            return [self.text_block(number, 0, role, content, TTL_UNSPECIFIED)]  # Most of any long chat.
         return self.message_blocks(number, message) or [text_block(number, 0, self.role_of(message), "")]
 
     def _tool_blocks(self, number: int, tool: Json) -> list[Block]:
@@ -315,12 +325,15 @@ class Prompt(ABC):
     def kind_of_details(self, details: Json) -> Kind:
         return "details"
 
+    def text_block(self, number: int, at: int, role: str, text: str, marker: Ttl.ValueType) -> Block:
+        return text_block(number, at, role, text, marker)
+
     def part_block(self, number: int, at: int, role: str, part: Any) -> Block:
         if type(part) is not dict:
             return self.opaque_block(number, at, role, "other", {"value": part}, False)
         kind, text = as_text(part.get("type")), part.get("text")
         if kind == self.TEXT and type(text) is str and (len(part) == 2 or len(without_marker(part)) == 2):
-            return text_block(number, at, role, text, marker_of(part))
+            return self.text_block(number, at, role, text, marker_of(part))
         return self.opaque_block(number, at, role, self.KINDS.get(kind, "other"), part, kind in self.MARKABLE)
 
     def opaque_block(self, number: int, at: int, role: str, kind: Kind, part: Json, markable: bool) -> Block:

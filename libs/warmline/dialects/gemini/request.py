@@ -176,6 +176,11 @@ class GeminiPrompt(Prompt):
             elif kind != "thinking":
                 yield from map(_described, run)
 
+    def media_in(self, message: Json) -> Iterator[Json]:
+        for part in as_objects(self.parts_of(message)):
+            shown = [part, *as_objects(value_of(part, "functionResponse", "parts"))]
+            yield from (_unsigned(each) for each in shown if _media_in(each) and not each.get("thought"))
+
     def is_link(self, part: Json) -> bool:
         return bool(value_of(part, "fileData"))
 

@@ -146,6 +146,19 @@ class ResponsesPrompt(Prompt):
         """A `name` here is a tool's, and never a speaker's."""
         return self.role_of(self.messages[number]), super().transcribed(number)[1]
 
+    def media_in(self, message: Json) -> Iterator[Json]:
+        picture = {"type": "input_image", "detail": "auto"}
+        match message:
+            case {"type": "computer_call_output", "output": dict(screenshot)}:
+                yield picture | {
+                    key: screenshot[key] for key in ("image_url", "file_id") if screenshot.get(key)
+                }
+            case {"type": "image_generation_call", "result": str(data)}:
+                kind = message.get("output_format") or "png"
+                yield picture | {"image_url": f"data:image/{kind};base64,{data}"}
+            case _:
+                yield from super().media_in(message)
+
     def words_in(self, message: Json) -> Iterator[str]:
         if _has_parts(message):
             yield from super().words_in(message)

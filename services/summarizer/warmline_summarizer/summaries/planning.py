@@ -89,7 +89,9 @@ class Plan:
     tokens_freed: int
 
 
-def plan_for(conversation: Conversation, history: History, lasting: int, *, at_any_size: bool) -> Plan | None:
+def plan_for(
+    conversation: Conversation, history: History, lasting: int, unreadable: set[int], *, at_any_size: bool
+) -> Plan | None:
     """Cut ahead of the newest turns, and of any note that slides: it follows the first `lasting` blocks."""
     limits, ratio = conversation.limits, conversation.ratio
     ahead = _tokens_ahead(conversation)
@@ -100,7 +102,8 @@ def plan_for(conversation: Conversation, history: History, lasting: int, *, at_a
     recent = min(limits.recent, ahead[-1] * ratio / 2)
     cut = next((cut for cut in cuts if (ahead[-1] - ahead[cut]) * ratio <= recent), cuts[-1])
     # An opening that was replaced is what a trimming client has in front today, and will lose tomorrow.
-    kept = ({0} - set(conversation.replaced)) | {block.message for block in conversation.documents}
+    kept = {0, *unreadable} - set(conversation.replaced)
+    kept |= {block.message for block in conversation.documents}
     freed = round(sum(ahead[index + 1] - ahead[index] for index in history.removable(cut, kept)) * ratio)
     least = 1 if at_any_size else max(2 * limits.summary, limits.threshold // 8)
     return Plan(cut, kept, freed) if freed >= least else None

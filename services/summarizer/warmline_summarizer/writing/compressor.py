@@ -146,11 +146,9 @@ class Compressor:
             return await self._store.add(caller, summary, after)
 
         job = Job(self._runtime, turn, self._runtime.vault.pin(caller.tenant), conversation, found, save)
-        if (
-            plan := plan_for(
-                conversation, history, job.lasting, at_any_size=request.now or bool(found.to_revise)
-            )
-        ) is None:
+        at_any_size = request.now or bool(found.to_revise)
+        plan = plan_for(conversation, history, job.lasting, job.unreadable, at_any_size=at_any_size)
+        if plan is None:
             return CompressResponse(reason="too little could be summarised")
         if request.now or request.overflowed:  # Asked for, or part of answering the request.
             return await self._run(job, plan, caller, session, pause)

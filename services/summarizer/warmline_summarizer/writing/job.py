@@ -22,7 +22,7 @@ from warmline_summarizer.summaries.planning import Conversation, Plan, pays_whil
 from warmline_summarizer.summaries.store import Summary
 from warmline_summarizer.writing import wording
 from warmline_summarizer.writing.model import Endpoint, TooLong, ask, with_room
-from warmline_summarizer.writing.transcript import Transcript
+from warmline_summarizer.writing.transcript import Chunk, Transcript
 
 _LONGEST_OVERRUN = 4  # Models count words loosely, and tokens differ by language.
 _SHORTEST_OVERRUN_TOKENS = 4000
@@ -107,6 +107,14 @@ class Job:
         )
         return max(places, default=0)
 
+    @property
+    def unreadable(self) -> set[int]:
+        """The messages with pictures or files, unless the writer is the model that has read them before."""
+        prompt, is_own_model = self._prompt, self._model == self._conversation.prompt.model
+        if is_own_model and not self._settings.upstream:
+            return set()
+        return {number for number, message in enumerate(prompt.messages) if any(prompt.media_in(message))}
+
     @cached_property
     def _rates(self) -> Rates:
         upstream, now = self._endpoint.route.upstream, self._runtime.clock.now()
@@ -166,16 +174,17 @@ class Job:
     async def _run_in_chunks(self, plan: Plan) -> Summary:
         """Each chunk's record is folded into the next. A chunk that the upstream finds too long is halved."""
         gone = set(self._conversation.replaced)
-        transcript = Transcript(self._prompt, [index for index in range(plan.cut) if index not in gone])
+        messages = [index for index in range(plan.cut) if index not in gone]
+        transcript = Transcript(self._prompt, messages, plan.kept)
         size = int(self._window / 2 / self._conversation.ratio) * BYTES_PER_TOKEN
         record = before = self._previous.text if self._previous else ""
         while (reached := transcript.next_message) is not None:
             chunk = transcript.chunk(size)
             try:
-                record = await self._ask(self._transcript_prompt(record, chunk.decode()))
+                record = await self._ask(self._transcript_prompt(record, chunk))
                 transcript.mark_done(chunk)
             except Unavailable as error:
-                size = len(chunk) // 2
+                size = min(size, chunk.size) // 2
                 if isinstance(error, TooLong) and size >= _SMALLEST_CHUNK_BYTES:
                     continue
                 # What has been paid for is kept, so that the next try goes on from here.
@@ -184,11 +193,12 @@ class Job:
                 raise
         return await self._keep(record, plan, self._shown_by_transcript(plan.cut))
 
-    def _transcript_prompt(self, record: str, transcript: str) -> Prompt:
-        text = wording.transcript_request(record, transcript, self._instruction)
+    def _transcript_prompt(self, record: str, chunk: Chunk) -> Prompt:
+        text = wording.transcript_request(record, chunk.text.decode(), self._instruction)
         if self._settings.upstream:
             return dialect_of(self._endpoint.route.dialect).question(self._model, text)
-        return (self.prefix or self._prompt).asking_alone(text, self._model)
+        prompt = (self.prefix or self._prompt).asking_alone(text, self._model)
+        return chunk.attached_to(prompt) if chunk.media else prompt
 
     async def _ask(self, prompt: Prompt) -> str:
         if self._endpoint.route.cache_salt:

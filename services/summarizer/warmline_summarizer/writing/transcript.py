@@ -1,16 +1,40 @@
-"""A history as plain text, handed out in chunks that a model's window can hold."""
+"""A history as plain text with attachments, handed out in chunks that a model's window can hold."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from collections.abc import Collection
+from itertools import count
+from typing import NamedTuple
 
 from warmline.dialects import Prompt
+from warmline.jsonio import Json, dumps_long
+from warmline.prompt.blocks import BYTES_PER_TOKEN
+
+
+class Chunk(NamedTuple):
+    text: bytes
+    media: dict[str, Json]  # By the caption that stands for each in the text.
+    size: int  # In bytes, with the media counted as text of as many tokens.
+
+    def attached_to(self, prompt: Prompt) -> Prompt:
+        """A prompt of one turn, with the media under their captions ahead of its words."""
+        (turn,) = prompt.messages
+        parts = [each for caption, part in self.media.items() for each in (prompt.text_part(caption), part)]
+        return prompt.with_(messages=[prompt.with_parts(turn, parts + prompt.parts_of(turn))])
 
 
 class Transcript:
-    def __init__(self, prompt: Prompt, messages: list[int]) -> None:
-        texts = [_transcribed(prompt, number).encode() for number in messages]
-        self._indexes, self._ends = messages, list(accumulate(map(len, texts)))
-        self._text, self._done = b"".join(texts), 0
+    def __init__(self, prompt: Prompt, messages: list[int], kept: Collection[int]) -> None:
+        """The media of `kept` messages stay in the conversation, so the writer need not see them."""
+        self._prompt, self._indexes, self._done = prompt, messages, 0
+        self._text, captions = bytearray(), (f"[attachment {number}]" for number in count(1))
+        self._ends: list[int] = []
+        self._media: dict[int, dict[str, Json]] = {}  # By where their message starts.
+        for number in messages:
+            parts = () if number in kept else prompt.media_in(prompt.messages[number])
+            if media := {next(captions): part for part in parts}:
+                self._media[len(self._text)] = media
+            self._text += _transcribed(prompt, number, media).encode()
+            self._ends.append(len(self._text))
 
     @property
     def next_message(self) -> int | None:
@@ -18,19 +42,30 @@ class Transcript:
         place = bisect_right(self._ends, self._done)
         return self._indexes[place] if place < len(self._indexes) else None
 
-    def chunk(self, most_bytes: int) -> bytes:
+    def chunk(self, most_bytes: int) -> Chunk:
         """It ends with a message if one ends near, and never inside a character."""
         end = self._done + most_bytes
         fitting = bisect_right(self._ends, end)
         if fitting and self._ends[fitting - 1] > end - most_bytes // 2:
             end = self._ends[fitting - 1]
-        return self._text[self._done : end].decode(errors="ignore").encode()
+        media: dict[str, Json] = {}
+        weight = 0
+        for start, parts in self._media.items():
+            if self._done <= start < end:
+                more = sum(self._prompt.tokens_of(part, len(dumps_long(part))) for part in parts.values())
+                if start > self._done and weight + more * BYTES_PER_TOKEN > most_bytes // 2:
+                    end = start
+                    break
+                media |= parts
+                weight += more * BYTES_PER_TOKEN
+        text = self._text[self._done : end].decode(errors="ignore").encode()
+        return Chunk(text, media, len(text) + weight)
 
-    def mark_done(self, chunk: bytes) -> None:
-        self._done += len(chunk)
+    def mark_done(self, chunk: Chunk) -> None:
+        self._done += len(chunk.text)
 
 
-def _transcribed(prompt: Prompt, number: int) -> str:
+def _transcribed(prompt: Prompt, number: int, captions: Collection[str]) -> str:
     """Later lines are indented, so that none can pass for the start of another speaker's turn."""
     speaker, words = prompt.transcribed(number)
-    return "\n  ".join(f"{speaker}: {words}".splitlines()) + "\n\n"
+    return "\n  ".join(" ".join([f"{speaker}:", *captions, words]).splitlines()) + "\n\n"
