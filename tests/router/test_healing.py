@@ -196,6 +196,21 @@ async def test_thinking_bound_to_a_prefix_that_is_lost_still_succeeds_in_a_tool_
     assert [each.status for each in gateway.provider.received] == [200, 400, 200]
 
 
+async def test_thinking_from_before_system_messages_had_a_label_still_gets_its_answer(start_gateway):
+    gateway = await start_gateway(upstreams=[{"provider": "anthropic"}])
+
+    async def reply_to(role, *later):
+        turns = [("user", "Hi."), (role, "Be brief."), ("user", "Well?")]
+        messages = [*({"role": role, "content": words} for role, words in turns), *later]
+        body = {"model": BINDING, "reasoning_effort": "high", "messages": messages}
+        return (await gateway.post(body, CHAT)).json()["choices"][0]["message"]
+
+    later = [await reply_to("user"), {"role": "user", "content": "And then?"}]
+    later += [await reply_to("system", *later), {"role": "user", "content": "Go on."}]
+    await reply_to("system", *later)
+    assert [each.status for each in gateway.provider.received] == [200, 400, 200, 200]
+
+
 MARKERS = st.sampled_from(
     [{}, {}, {"cache_control": {"type": "ephemeral"}}, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}]
 )

@@ -1,4 +1,4 @@
-"""Text for one turn only: and the label that says what it is."""
+"""Text for one turn only, and the labels that say what in a user's turn is not the user's."""
 
 import re
 
@@ -9,8 +9,11 @@ from warmline.prompt.blocks import tokens_of
 GO_ON = "(continue)"  # The user turn that translation puts after a prefill which the model would refuse.
 VOLATILE_TAG = "gateway_volatile_context"
 RECALLED_TAG = "recalled_turns"
+_SYSTEM_TAG = "application_message"
 
 _PREAMBLE = "Background from the application, for reference only. The user did not write it."
+_SYSTEM_OPENING = f"<{_SYSTEM_TAG}>\nA system message from the application. The user did not write it.\n"
+_SYSTEM_CLOSING = f"\n</{_SYSTEM_TAG}>"
 _FILLER = r"[\s/\\_\u00ad\u200b-\u200f\u2060\ufeff-]*+"
 
 
@@ -20,7 +23,8 @@ def lookalikes_of(*tags: str) -> re.Pattern[str]:
     return re.compile(rf"[<＜](?={_FILLER}(?:{names}))", re.IGNORECASE)
 
 
-_FORGED_TAG = lookalikes_of(VOLATILE_TAG)
+_FORGED_TAG = lookalikes_of(VOLATILE_TAG, _SYSTEM_TAG)
+_FORGED_SYSTEM_TAG = lookalikes_of(_SYSTEM_TAG)
 
 
 class Note(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -38,3 +42,13 @@ def labelled(*texts: str) -> str:
     """One block that says what the texts are, and that none of them can close; empty if they are blank."""
     body = _FORGED_TAG.sub("&lt;", "\n\n".join(filter(str.strip, texts)))
     return f"<{VOLATILE_TAG}>\n{_PREAMBLE}\n{body}\n</{VOLATILE_TAG}>" if body else ""
+
+
+def with_system_label(text: str) -> str:
+    """For a system message that must travel in a user's turn. Thinking is bound to these very bytes."""
+    return _SYSTEM_OPENING + _FORGED_SYSTEM_TAG.sub("&lt;", text) + _SYSTEM_CLOSING
+
+
+def without_system_label(text: str) -> str:
+    is_labelled = text.startswith(_SYSTEM_OPENING) and text.endswith(_SYSTEM_CLOSING)
+    return text[len(_SYSTEM_OPENING) : -len(_SYSTEM_CLOSING)] if is_labelled else text

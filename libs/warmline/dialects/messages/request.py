@@ -13,8 +13,10 @@ from warmline.dialects.prompt import Prompt
 from warmline.dialects.shapes import as_object, as_objects, as_text
 from warmline.jsonio import Json, dumps_long
 from warmline.models.profiles import ModelProfile
-from warmline.prompt.blocks import Block, Kind
+from warmline.prompt.blocks import Block, Kind, text_block
 from warmline.prompt.edits import Edits
+from warmline.prompt.notes import without_system_label
+from warmline.v1.common_pb2 import Ttl
 
 SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
@@ -74,6 +76,15 @@ class MessagesPrompt(Prompt):
         binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
         return self.fields | {"thinking": thinking | binding}
 
+    def text_of(self, block: Block, messages: Sequence[Json] | None = None) -> str:
+        text = super().text_of(block, messages)
+        return without_system_label(text) if block.role == "user" else text
+
+    def transcribed(self, number: int) -> tuple[str, str]:
+        speaker, words = super().transcribed(number)
+        bare = without_system_label(words) if speaker == "user" else words
+        return (speaker, words) if bare == words else ("system", bare)
+
     def shortest_limits(self, profile: ModelProfile) -> Sequence[int]:
         return () if self.thinking_budget else (1,) if self._wants_data else (0, 1)
 
@@ -91,6 +102,13 @@ class MessagesPrompt(Prompt):
                 if as_text(part.get("id") or part.get("tool_use_id")) in unread:
                     blocks[at] = replace(block, takes_marker=False)
         return blocks
+
+    def text_block(self, number: int, at: int, role: str, text: str, marker: Ttl.ValueType) -> Block:
+        """A labelled system message is known by its own words, so that older summaries stay bound to it."""
+        block = text_block(number, at, role, text, marker)
+        if role == "user" and (bare := without_system_label(text)) != text:
+            return replace(block, digest=text_block(number, at, role, bare).digest)
+        return block
 
     def part_block(self, number: int, at: int, role: str, part: Any) -> Block:
         if as_object(part).get("type") != "tool_result":

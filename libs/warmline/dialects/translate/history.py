@@ -14,9 +14,11 @@ from warmline.dialects.translate.assistant import LEGACY_CALL_ID, assistant_bloc
 from warmline.dialects.translate.content import content_blocks, mark_last, text_block, tool_result
 from warmline.errors import InvalidRequest
 from warmline.jsonio import Json
+from warmline.prompt.notes import with_system_label
 
 _EMPTY_TURN = "(empty)"  # Messages refuses an empty user turn, and without one the model would not answer.
 _NO_RESULT = "(no result)"  # It also refuses a call without a result.
+_ONLY_ATTACHMENTS = "(what is attached next)"
 _NOT_IN_CALL_ID = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -79,7 +81,9 @@ class _History:
         if not self.turns and _is_text(blocks):
             self.system += blocks
         elif blocks:
-            self.turns.append({"role": "system" if _is_text(blocks) else "user", "content": blocks})
+            self.turns.append(
+                {"role": "system", "content": blocks} if _is_text(blocks) else _labelled(blocks)
+            )
             self.has_later_system = True
 
     def _add_user(self, blocks: list[Json]) -> None:
@@ -144,8 +148,18 @@ def _is_text(blocks: list[Json]) -> bool:
     return all(block["type"] == "text" for block in blocks)
 
 
+def _labelled(blocks: list[Json]) -> Json:
+    """A system message as a user's turn that says whose it is."""
+    if all(block["type"] != "text" for block in blocks):
+        blocks = [text_block(_ONLY_ATTACHMENTS), *blocks]
+    for block in blocks:
+        if block["type"] == "text":
+            block["text"] = with_system_label(block["text"])
+    return {"role": "user", "content": blocks}
+
+
 def _settle_system_turns(turns: list[Json], supported: bool) -> None:
-    """A run of system turns must lie between a user turn and the reply. Any other becomes user text."""
+    """A run of system turns must lie between a user turn and the reply. Any other is labelled instead."""
     before = None
     run: list[Json] = []
     for turn in (*turns, {"role": "assistant"}):
@@ -154,5 +168,5 @@ def _settle_system_turns(turns: list[Json], supported: bool) -> None:
             continue
         if not (supported and before == "user" and turn["role"] == "assistant"):
             for system_turn in run:
-                system_turn["role"] = "user"
+                system_turn |= _labelled(system_turn["content"])
         before, run = turn["role"], []
