@@ -23,43 +23,36 @@ INTRODUCTION = """\
 
 A setting comes from a flag, then from a variable, then from `warmline.toml` in the working folder (or the
 file that `--config` or `WARMLINE_CONFIG` names). A bad or misspelt one stops start-up. In the file, top-level
-settings come before the first table. In a variable, a list or a table is JSON:
-`WARMLINE_UPSTREAMS='[{"url": "https://relay.example.com"}]'`.
+settings come before the first table. Defaults are in brackets.
+
+A variable is the setting's path in capitals: `WARMLINE_HOST`, `WARMLINE_ROUTER__DAILY_BUDGET_USD`. A list or
+a table of names is JSON: `WARMLINE_UPSTREAMS='[{"url": "https://relay.example.com"}]'`.
 """
 
 FLAGS = {option.name: option for option in warmline.commands["serve"].params}
 FLAGS["upstreams"] = FLAGS["upstream_urls"]
 
 
-def sections(model: type[BaseModel], table: str, prefix: str | None, about: str = "") -> Iterator[str]:
-    """`prefix` starts the table's variables. The entries of a list or a mapping have none."""
-    meanings, rows = descriptions(model), []
+def sections(model: type[BaseModel], table: str, about: str = "") -> Iterator[str]:
+    meanings, entries = descriptions(model), []
     inner_sections: list[str] = []
     for name, field in model.model_fields.items():
         if model.__doc__ and f"`{name}`" in model.__doc__ and name not in model.__annotations__:
             continue  # Inherited, and described in another table.
         inner = next((kind for kind in kinds(field.annotation) if is_table(kind)), None)
-        path, variable = f"{table}.{name}".lstrip("."), prefix and prefix + name.upper()
+        path = f"{table}.{name}".lstrip(".")
         container, meaning = get_origin(field.annotation), meanings.get(name, "")
         if inner and container not in (list, dict):
-            inner_sections += sections(inner, path, variable and f"{variable}__", meaning)
+            inner_sections += sections(inner, path, meaning)
             continue
         if not meaning:
             raise SystemExit(f"{model.__name__}.{name} needs a docstring on the line below it")
         if inner:
-            inner_sections += sections(inner, f"[{path}]" if container is list else f"{path}.NAME", None)
-        rows.append(
-            {
-                "Name": code(name),
-                "Variable": code(variable),
-                "Flag": "" if table else code(flag(name, field)),
-                "Default": default(field),
-                "Meaning": f"{meaning} {choices(field)}".strip(),
-            }
-        )
+            inner_sections += sections(inner, f"[{path}]" if container is list else f"{path}.NAME")
+        entries.append(entry(name, "" if table else flag(name, field), field, meaning))
     heading = f"## `[{table}]`" if table else "## Top level"
     about = f"{about} {model.__doc__ or ''}".strip()
-    yield "\n\n".join(filter(None, (heading, about, markdown_table(rows))))
+    yield "\n\n".join(filter(None, (heading, about, "\n".join(entries))))
     yield from inner_sections
 
 
@@ -108,16 +101,15 @@ def choices(field: FieldInfo) -> str:
     return f"One of {', '.join(map(code, names))}." if names else ""
 
 
-def code(text: str | None) -> str:
-    return f"`{text}`" if text else ""
+def code(text: str) -> str:
+    return f"`{text}`"
 
 
-def markdown_table(rows: list[dict[str, str]]) -> str:
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    cells = [columns, *([row[name] for name in columns] for row in rows)]
-    header, *body = (f"| {' | '.join(line)} |" for line in cells)
-    return "\n".join((header, "|---" * len(columns) + "|", *body))
+def entry(name: str, option: str, field: FieldInfo, meaning: str) -> str:
+    names = ", ".join(code(each) for each in (name, option) if each)
+    usual = f" ({value})" if (value := default(field)) else ""
+    return f"- {names}{usual}: {meaning} {choices(field)}".rstrip()
 
 
 if __name__ == "__main__":
-    print(INTRODUCTION, "\n\n".join(sections(Settings, "", "WARMLINE_")), sep="\n")
+    print(INTRODUCTION, "\n\n".join(sections(Settings, "")), sep="\n")
