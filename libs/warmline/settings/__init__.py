@@ -60,7 +60,7 @@ class Settings(BaseSettings):
     """32 characters or more. Unset: generated in the data folder, for `serve` on SQLite only."""
 
     upstreams: list[UpstreamSettings] = []
-    """Where requests go. With none, a key's prefix picks Anthropic or OpenRouter."""
+    """Where requests go. With none, a key's prefix picks Anthropic, OpenRouter or Gemini."""
     provider: Annotated[str, AnyCase] = ""
     """Whose rules apply to upstreams that state none, such as `openai` or `vllm`. Unset: by host."""
     shared_keys: bool = False
