@@ -305,3 +305,13 @@ async def test_killing_the_summarizer_mid_job_loses_nothing(start_processes, mod
 
     await eventually(is_folded)
     assert b"Record 1." in summary_calls(model)[-1].raw
+
+
+async def test_a_chat_that_overflows_even_without_the_daily_text_is_summarised(start, model, tmp_path):
+    (tmp_path / "gateway-bp2-daily.txt").write_text(prose(50, 5))
+    gateway = await start(summaries={})
+    model.script(Fail(400, TOO_LONG), Fail(400, TOO_LONG))
+
+    response = await gateway.post(request(history_of(30)), headers=ASKING)
+
+    assert response.status_code == 200 and "x-warmline-summary" in response.headers

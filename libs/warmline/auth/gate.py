@@ -27,7 +27,7 @@ from warmline.storage.database import Database, DatabaseDown
 from warmline.storage.erasures import NOW, Erasures
 from warmline.storage.vault import Vault
 
-CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization", "x-goog-api-key")
+CREDENTIAL_HEADERS = ("x-warmline-key", "x-api-key", "authorization", "x-goog-api-key", "api-key")
 # A proxy on this host connects from loopback, whoever its client is.
 FORWARDING_HEADERS = frozenset(
     {

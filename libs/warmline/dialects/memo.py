@@ -14,6 +14,7 @@ from warmline.prompt.blocks import Block
 
 _SHORT_RUN, _LONG_RUN = 16, 128
 _MANY_ITEMS = 1024
+_LONGEST_ROLE = 32  # A block keeps its role as the client wrote it.
 _MOST_BLOCKS = 60_000  # About 10 MB.
 
 # GMAC is several times as fast as SHA-256. Its tags never leave the process, so one nonce will do.
@@ -33,7 +34,7 @@ def blocks_by_run(
             key = (kind, start, _sign(_NONCE, b"", dumps_long(run)))
         if key is None or (found := _known.get(key)) is None:
             found = [block for number, item in enumerate(run, start) for block in read(number, item)]
-            if key and len(found) < _MOST_BLOCKS:
+            if key and len(found) < _MOST_BLOCKS and all(len(each.role) <= _LONGEST_ROLE for each in found):
                 _known[key] = found
         blocks += found
     return blocks

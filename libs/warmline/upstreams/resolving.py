@@ -210,8 +210,7 @@ class Upstreams:
             raise NotFound("no upstream for this model speaks the request's format; add one with --upstream")
         if not (serving := [each for each in serving if is_trusted or each.checks_keys]):
             raise Unauthenticated("this upstream may not check a provider key, so a gateway key is required")
-        suited = [each for each in serving if each.has_key or each.facts.key_prefix == prefix]
-        targets = [each.target(model, client) for each in suited or serving]
+        targets = [each.target(model, client) for each in _suited(serving, prefix, is_trusted)]
         # A summary is bound to a history as it is spoken, so all members must be spoken to alike.
         alike = [
             each
@@ -234,6 +233,15 @@ def is_private(hostname: str) -> bool:
         return ipaddress.ip_address(hostname).is_private
     except ValueError:
         return "." not in hostname or hostname.endswith((".local", ".localhost", ".internal", ".svc", ".lan"))
+
+
+def _suited(upstreams: list[Upstream], prefix: str, is_trusted: bool) -> list[Upstream]:
+    """Those whose own key will be used, or that could have issued the caller's. Failing that, relays."""
+    sure = [each for each in upstreams if (each.has_key and is_trusted) or each.facts.key_prefix == prefix]
+    possible = [each for each in upstreams if not (prefix and each.is_known) or each.facts.library]
+    if not (sure or possible):
+        raise Unauthenticated(f"a key that begins with {prefix} is not sent to {upstreams[0].hostname}")
+    return sure or possible
 
 
 def _with_one_key_holder(pool: list[Target]) -> list[Target]:

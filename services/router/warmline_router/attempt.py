@@ -114,6 +114,7 @@ class Attempt(_Unshown, frozen=True):
 class Result:
     """What has come of an attempt so far."""
 
+    is_sent: bool = False  # The upstream may have it, and bill for it.
     status: int = 0
     reply: Reply | None = None
     failure: Unavailable | None = None  # Why there is no reply.

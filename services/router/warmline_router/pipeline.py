@@ -60,10 +60,7 @@ class Pipeline:
         self._idle = IdleRequests(runtime, self.layouts, self.summaries, self.sender, self.outbox)
 
     async def answer(self, request: Request) -> Parts:
-        request = await self.routing.continued(request)
-        choice = await self.routing.first_choice(request)
-        request = await self.windows.hold(request, choice)
-        context = await self.gather(request, choice)
+        request, choice, context = await self.prepare(request)
         stored = await self._answers.look_up(request, choice, context)
         if stored.hit:
             for part in stored.hit:
@@ -89,7 +86,14 @@ class Pipeline:
             self._finishing(exchange)
             await exchange.result.close()
 
-    async def gather(self, request: Request, choice: Choice, *, dry_run: bool = False) -> Context:
+    async def prepare(self, request: Request, *, dry_run: bool = False) -> tuple[Request, Choice, Context]:
+        """Where the request goes first, and what goes with it."""
+        request = await self.routing.continued(request)
+        choice = await self.routing.first_choice(request)
+        request = await self.windows.hold(request, choice, dry_run=dry_run)
+        return request, choice, await self._gather(request, choice, dry_run=dry_run)
+
+    async def _gather(self, request: Request, choice: Choice, *, dry_run: bool = False) -> Context:
         context = await self.summaries.gather(request, choice, dry_run=dry_run)
         recalled = await self.recall.record_for(request, choice.target, context.summary)
         return replace(context, recalled=recalled) if recalled else context
@@ -104,10 +108,11 @@ class Pipeline:
         self, exchange: _Exchange, choice: Choice, context: Context
     ) -> tuple[Attempt, Result]:
         """Returns the attempt whose result is the client's."""
-        request, may_summarise = exchange.request, True
+        request, laid_out, may_summarise = exchange.request, None, True
         while True:
             attempt, result = await self.attempt(request, context, choice), Result()
             exchange.attempt, exchange.result = attempt, result
+            laid_out = attempt if attempt.sent_layout else laid_out
             self.windows.note(attempt)
             self.recall.note(attempt)
             await self.routing.begin(attempt)
@@ -115,9 +120,9 @@ class Pipeline:
             if following := await self.routing.next_choice(attempt, result):
                 choice = following  # Another member, or fewer edits.
                 await result.close()
-            elif may_summarise and result.refusal and await self._makes_room(attempt, result):
+            elif may_summarise and result.refusal and laid_out and await self._makes_room(laid_out, result):
                 choice, may_summarise = await self.routing.first_choice(request), False
-                context = await self.gather(request, choice)
+                context = await self._gather(request, choice)
             else:
                 if request.options.warm:
                     await self._warm_other_members(attempt, result)
@@ -145,7 +150,7 @@ class Pipeline:
 
     async def _makes_room(self, attempt: Attempt, result: Result) -> bool:
         """Whether a request that did not fit the model now has a summary."""
-        if result.refusal != Refusal.TOO_LONG or not attempt.sent_layout:
+        if result.refusal != Refusal.TOO_LONG:
             return False
         job = await self.summaries.make_room(attempt)
         result.awaits_summary = job.running

@@ -32,7 +32,7 @@ class Router:
         self.pipeline = Pipeline(runtime, self.peers)
 
     def answer(self, request: Request) -> Parts:
-        return with_fallback(request, self.runtime.settings.router.fallback_models, self.pipeline.answer)
+        return with_fallback(request, self.runtime.settings, self.pipeline.upstreams, self.pipeline.answer)
 
     async def complete(self, call: rpc.CompleteRequest, caller: Caller) -> rpc.CompleteResponse:
         request = self._request(call, caller, stream=False)
@@ -77,10 +77,9 @@ class Router:
 
     async def resolve(self, call: rpc.ResolveRequest, caller: Caller) -> rpc.ResolveResponse:
         pipeline = self.pipeline
-        request = await pipeline.routing.continued(self._request(call, caller, stream=False))
-        choice = await pipeline.routing.first_choice(request)
-        request = await pipeline.windows.hold(request, choice, dry_run=True)
-        context = await pipeline.gather(request, choice, dry_run=True)
+        request, choice, context = await pipeline.prepare(
+            self._request(call, caller, stream=False), dry_run=True
+        )
         attempt = await pipeline.attempt(request, context, choice, dry_run=True)
         resolved = rpc.ResolveResponse(
             route=choice.route, session=attempt.session, pin=attempt.pin, edits=attempt.edits

@@ -12,7 +12,6 @@ from warmline.models.prices import prompt_tokens
 from warmline.prompt.blocks import BYTES_PER_TOKEN
 from warmline.storage.budget import Budget
 from warmline.storage.database import DatabaseDown
-from warmline.upstreams.client import never_connected
 from warmline.upstreams.resolving import Target
 from warmline.v1.common_pb2 import Usage
 from warmline_router.attempt import Attempt, Result
@@ -74,7 +73,7 @@ class Meter:
                 await self._budget.save()
 
     def charge(self, attempt: Attempt | None, result: Result) -> None:
-        if attempt and not (self._is_charged or result.status >= 300 or never_connected(result.failure)):
+        if attempt and result.is_sent and not (self._is_charged or result.status >= 300):
             self._is_charged, target = True, attempt.target
             usage = self._usage(attempt, result)
             usage.region = usage.region or target.region

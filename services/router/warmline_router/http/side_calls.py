@@ -42,10 +42,7 @@ class SideCalls:
     async def count_tokens(self, request: Request) -> Parts:
         """Counts what would really be sent, and changes nothing. Counting refuses pins."""
         pipeline = self._pipeline
-        request = await pipeline.routing.continued(request)
-        choice = await pipeline.routing.first_choice(request)
-        request = await pipeline.windows.hold(request, choice, dry_run=True)
-        context = await pipeline.gather(request, choice, dry_run=True)
+        request, choice, context = await pipeline.prepare(request, dry_run=True)
         address = choice.target.upstream.url(request.path, request.query)
         for limits in (choice.limits, structs.replace(choice.limits, unedited=True)):
             layout = await pipeline.layouts.lay_out(

@@ -19,7 +19,7 @@ _ONE_HOP = frozenset(
 )
 _OTHER_KEYS = ("api-key", "x-goog-api-key")
 # `origin` names a page that called the gateway. A provider would take it for a page that calls it directly.
-_NOT_SENT = _ONE_HOP | {"host", "expect", "cookie", "origin", *CREDENTIAL_HEADERS, *_OTHER_KEYS}
+_NOT_SENT = _ONE_HOP | {"host", "expect", "cookie", "origin", *CREDENTIAL_HEADERS}
 _NOT_RETURNED = _ONE_HOP | {"set-cookie", "alt-svc", "strict-transport-security"}
 
 
@@ -49,8 +49,10 @@ def credentials_for(
     if target.key != "callers":
         return usual
     own = {name: value for name in _OTHER_KEYS if _is_own_key(value := headers.get(name, ""))}
-    has_one_place = is_translated or target.provider.facts.library or len(target.dialect.key_headers) < 2
-    names = () if has_one_place else target.dialect.key_headers
+    facts, names = target.provider.facts, target.dialect.key_headers
+    has_its_own_place = facts.library or facts.key_header.get(target.dialect.name, names[0]) not in names
+    if is_translated or has_its_own_place or len(names) < 2:
+        names = ()
     as_sent = {name: value for name in names if _is_own_key(value := headers.get(name, ""))}
     return own | (as_sent | target.upstream.settings.headers if as_sent else usual)
 

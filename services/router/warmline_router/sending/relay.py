@@ -66,5 +66,5 @@ def _response(attempt: Attempt, result: Result, reply: Reply, body: bytes | None
     elif attempt.translation.is_needed:
         headers["content-type"] = "application/json"
     return Response(
-        reply.status, headers, body, result.outcome.usage, reply.status in OVERLOADED, attempt.target
+        reply.status, headers, body, result.outcome.usage, result.status in OVERLOADED, attempt.target
     )

@@ -4,9 +4,10 @@ import logging
 
 from warmline.complaints import Complaints
 from warmline.dialects.shapes import parse
-from warmline.errors import Unavailable
+from warmline.errors import Unavailable, WarmlineError
 from warmline.providers.refusals import status_of_event
 from warmline.runtime import Runtime
+from warmline.upstreams.client import never_connected
 from warmline_router.admission import Admission
 from warmline_router.attempt import Attempt, Result
 from warmline_router.sending.fan_out import FanOut
@@ -42,7 +43,7 @@ class Sender:
     async def _send(
         self, attempt: Attempt, result: Result, timeout: float, *, is_whole: bool = False
     ) -> None:
-        provider = attempt.target.provider
+        provider, result.is_sent = attempt.target.provider, True
         try:
             reply = await self._runtime.client.call(provider, attempt.call, attempt.credentials, timeout)
             result.reply, result.status = reply, reply.status
@@ -50,7 +51,10 @@ class Sender:
                 result.refusal = provider.classify(reply.status, await reply.read())
         except Unavailable as error:
             log.warning("No answer from %s: %s", attempt.target.name, error)
-            result.failure = error
+            result.failure, result.is_sent = error, not never_connected(error)
+        except WarmlineError:  # The provider would not sign it.
+            result.is_sent = False
+            raise
 
 
 async def _read_opening(attempt: Attempt, result: Result) -> None:
