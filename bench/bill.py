@@ -22,6 +22,7 @@ def policies(folder: Path) -> dict[str, Settings]:
         "`--no-compaction`": policy(defaults, compaction=False),
         "Default": policy(defaults),
         "`--keep-warm`": policy(defaults, keep_warm=True),
+        "`--hold-window`": policy(defaults, hold_window=True),
     }
 
 

@@ -1,6 +1,6 @@
 """What a lower summary threshold saves, and how much of a question's evidence the model can still read.
 
-    python bench/threshold.py FILE
+    python -m bench.threshold FILE
 
 FILE has one conversation a line, in the shape of LoCoMo's data: `speakers`, `sessions` of `messages` (`id`,
 `speaker`, `text`) and `qa` (`question`, `answer`, and `evidence` as message ids). Its sessions are spread
@@ -18,6 +18,7 @@ from time import process_time
 
 import click
 
+from bench.pauses import EVERYONE
 from warmline.clock import VirtualClock
 from warmline.jsonio import dumps
 from warmline.settings import Settings
@@ -52,7 +53,8 @@ class Chat:
         ]
         for place, each, names in sorted(questions, key=lambda question: -question[0]):
             self.exchanges.insert(place, (each["question"], "Let me think.", [texts[name] for name in names]))
-        self.persona, self.times = dice.document("Companion", 1500), dice.sittings(START, len(self.exchanges))
+        self.persona = dice.document("Companion", 1500)
+        self.times = EVERYONE.times(dice, START, len(self.exchanges))
 
     def calls(self, headers):
         history = []

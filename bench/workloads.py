@@ -1,12 +1,16 @@
-"""Seeded workloads, each modelled on a habit of real clients. Text and timings are made up."""
+"""Seeded workloads, each modelled on a habit of real clients. The text is made up; the pauses are fitted."""
 
 from collections.abc import Callable, Iterator
+from functools import wraps
 
-from warmline.jsonio import Json, dumps
-from warmline_cli.replay.made_up import DAY, HOUR, MINUTE, Dice, Request, body, clock_line, plainly, say
+from pauses import AFTER_A_TOOL_CALL, AFTER_AN_AGENTS_TURN, AT_WORK, IN_PRODUCTION, PEOPLE
+
+from warmline.jsonio import Json
+from warmline_cli.replay.made_up import DAY, HOUR, Dice, Request, Shape, body, clock_line, plainly, say
 
 START = 1_796_112_000.0  # 2026-12-01 08:00 UTC.
 MARKER = {"cache_control": {"type": "ephemeral"}}
+REPLY_RATIO = 6  # A model writes about this many times as much as a person.
 
 Workload = Callable[[Dice], Iterator[Request]]
 
@@ -15,9 +19,34 @@ def text(words: str, **fields: object) -> Json:
     return {"type": "text", "text": words, **fields}
 
 
-def companion(dice: Dice) -> Iterator[Request]:
+def long_chats(**options: float) -> Callable[[Callable[[Dice], Shape]], Workload]:
+    """Turns a client's habit into a workload: each of the people holds one chat in that client."""
+
+    def workload_of(client: Callable[[Dice], Shape]) -> Workload:
+        @wraps(client)
+        def workload(dice: Dice) -> Iterator[Request]:
+            for person in PEOPLE:
+                times = person.chat.times(dice, START + dice.uniform(0, DAY), person.turns)
+                replies = {
+                    "reply_tokens": REPLY_RATIO * person.reply_tokens,
+                    "reply_spread": person.reply_spread,
+                }
+                yield from dice.chat(times, client(dice), **replies, **options)
+
+        return workload
+
+    return workload_of
+
+
+def work_chats(dice: Dice, count: int) -> list[list[float]]:
+    """The times of one person's chats, which start about four hours apart."""
+    return AT_WORK.times(dice, [START + dice.uniform(0, count * 4 * HOUR) for _ in range(count)])
+
+
+@long_chats()
+def companion(dice: Dice) -> Shape:
     """A clock and recalled memories in the system prompt"""
-    persona, tools = dice.document("Persona", 5000), dice.tools(6)
+    persona, tools = dice.document("Persona", 7000), dice.tools(6)
     memories = [dice.prose(30) for _ in range(80)]
 
     def shape(history: list[Json], at: float) -> Json:
@@ -25,25 +54,24 @@ def companion(dice: Dice) -> Iterator[Request]:
         system = f"{clock_line(at)}\n{persona}\n<memory_context>\n{recalled}\n</memory_context>"
         return body(system, history, tools=tools)
 
-    return dice.chat(dice.sittings(START, 200), shape, earlier_tokens=20_000)
+    return shape
 
 
-def roleplay(dice: Dice) -> Iterator[Request]:
+@long_chats(regenerates=0.2)
+def roleplay(dice: Dice) -> Shape:
     """A note four messages from the end, a closing instruction, regenerations"""
-    card, note, closing = dice.document("Character", 3500), dice.prose(120), dice.prose(150)
+    card, note, closing = dice.document("Character", 8000), dice.prose(120), dice.prose(150)
 
     def shape(history: list[Json], _: float) -> Json:
         messages = [say(message["role"], [text(message["content"])]) for message in history]
-        messages[-5]["content"].append(text(f"[Author's note: {note}]"))
+        messages[max(0, len(messages) - 5)]["content"].append(text(f"[Author's note: {note}]"))
         messages[-1]["content"].append(text(closing))
         return body(card, messages)
 
-    times = dice.sittings(START, 200, pace=55, stay=16)
-    return dice.chat(times, shape, earlier_tokens=8000, reply_tokens=420, regenerates=0.2)
+    return shape
 
 
-def lore(dice: Dice, *, chinese: bool = False) -> Iterator[Request]:
-    """Lore entries that come and go in the middle of the system prompt"""
+def lorebook(dice: Dice, *, chinese: bool) -> Shape:
     rules, card = (dice.document(title, 2000, chinese=chinese) for title in ("Rules", "Character"))
     entries = [f"[{dice.prose(dice.around(110), chinese=chinese)}]" for _ in range(24)]
     active: set[int] = set()
@@ -53,12 +81,19 @@ def lore(dice: Dice, *, chinese: bool = False) -> Iterator[Request]:
         active.update(dice.sample(range(len(entries)), dice.randint(0, 2)))
         return body("\n".join([rules, *(entries[number] for number in sorted(active)), card]), history)
 
-    return dice.chat(dice.sittings(START, 140, stay=14), shape, earlier_tokens=4000, chinese=chinese)
+    return shape
 
 
-def lore_in_chinese(dice: Dice) -> Iterator[Request]:
+@long_chats()
+def lore(dice: Dice) -> Shape:
+    """Lore entries that come and go in the middle of the system prompt"""
+    return lorebook(dice, chinese=False)
+
+
+@long_chats(chinese=True)
+def lore_in_chinese(dice: Dice) -> Shape:
     """The same, in Chinese"""
-    return lore(dice, chinese=True)
+    return lorebook(dice, chinese=True)
 
 
 def retrieval(dice: Dice) -> Iterator[Request]:
@@ -70,8 +105,7 @@ def retrieval(dice: Dice) -> Iterator[Request]:
         return body(system, [*history[:-1], say("user", question)])
 
     tasks = [f"### Task:\n{dice.prose(250)}" for _ in range(2)]
-    for number in range(10):
-        times = dice.sittings(START + number * 9 * HOUR, dice.randint(5, 20), pace=100, stay=20)
+    for times in work_chats(dice, 40):
         for turn, request in enumerate(dice.chat(times, shape, reply_tokens=550)):
             yield request
             quoted = "\n".join(message["content"] for message in request.body["messages"][-4:])
@@ -80,52 +114,63 @@ def retrieval(dice: Dice) -> Iterator[Request]:
                 yield Request(request.at + dice.uniform(8, 15), {k: v for k, v in side.items() if v})
 
 
-def token_window(dice: Dice) -> Iterator[Request]:
-    """The oldest messages fall off a 16K-token window"""
-    card = dice.document("Character", 4000)
+@long_chats()
+def token_window(dice: Dice) -> Shape:
+    """The oldest messages fall off a 12K-token window"""
+    card = dice.document("Character", 8000)
 
     def shape(history: list[Json], _: float) -> Json:
-        while len(dumps(history)) > 4 * 16_000:
+        while len(history) > 1 and sum(len(message["content"]) for message in history) > 4 * 12_000:
             history = history[2:]
         return body(card, history)
 
-    return dice.chat(dice.sittings(START, 160, stay=14), shape, earlier_tokens=6000)
+    return shape
 
 
 def seven_messages(dice: Dice) -> Iterator[Request]:
     """Only the newest seven messages are sent"""
     system = dice.document("Assistant", 2000)
-    for number in range(8):
-        times = dice.sittings(START + number * 11 * HOUR, dice.randint(8, 30), stay=20)
+    for times in work_chats(dice, 100):
         yield from dice.chat(times, lambda history, _: body(system, history[-7:]), reply_tokens=600)
 
 
-def stepped_cuts(dice: Dice) -> Iterator[Request]:
+@long_chats()
+def stepped_cuts(dice: Dice) -> Shape:
     """The history is cut to half whenever it reaches 80 messages"""
     system = dice.document("Assistant", 2000)
 
     def shape(history: list[Json], _: float) -> Json:
         return body(system, history[max(0, len(history) // 40 - 1) * 40 :])
 
-    return dice.chat(dice.sittings(START, 160), shape, reply_tokens=400)
+    return shape
 
 
-def long_chat(dice: Dice) -> Iterator[Request]:
-    """One plain conversation that grows past 100K tokens"""
-    shape = plainly(dice.document("Co-writer", 1500))
-    return dice.chat(dice.sittings(START, 160), shape, earlier_tokens=24_000, reply_tokens=480)
+@long_chats()
+def long_chat(dice: Dice) -> Shape:
+    """Plain conversations, of which the longest grow past 80K tokens"""
+    return plainly(dice.document("Co-writer", 8000))
 
 
 def short_chats(dice: Dice) -> Iterator[Request]:
     """Many short chats that share a system prompt"""
-    shape, at = plainly(dice.document("Assistant", 2500)), START
-    for _ in range(60):
-        at += dice.around(50 * MINUTE, 1.3)
-        turns = 1 + int(dice.expovariate(1 / 3))
-        yield from dice.chat(dice.sittings(at, turns, pace=110, stay=25), shape, reply_tokens=450)
+    shape = plainly(dice.document("Assistant", 3000))
+    for times in work_chats(dice, 100):
+        yield from dice.chat(times, shape, reply_tokens=345, reply_spread=0.81)
 
 
 def service(dice: Dice) -> Iterator[Request]:
+    """An hour of chats that open with a long input, and mostly end there"""
+    system = dice.document("Service", 2000)
+    for times in IN_PRODUCTION.times(dice, [START + dice.uniform(0, HOUR) for _ in range(400)]):
+        opening = dice.prose(min(dice.around(9000, 0.95), 100_000))  # Fitted to the same log as the pauses.
+
+        def shape(history: list[Json], _: float, opening: str = opening) -> Json:
+            return body(system, [say("user", opening), *history[1:]])
+
+        yield from dice.chat(times, shape)
+
+
+def one_offs(dice: Dice) -> Iterator[Request]:
     """One-off requests from three keys: a busy prompt, a rare one, and one that shares nothing"""
     for key, median_gap, shared, count in (
         ("busy", 40, 3000, 150),
@@ -142,15 +187,14 @@ def agent(dice: Dice) -> Iterator[Request]:
     """A tool loop whose thinking is bound to its prefix"""
     system, tools = dice.document("Agent", 3000), dice.tools(16, 250)
     fields = {"model": "claude-opus-5-5", "tools": tools, "thinking": {"type": "adaptive"}}
-    for session in range(3):
+    for session in range(6):
         at, history = START + session * DAY, list[Json]()
-        for _ in range(5):
+        for _ in range(4):
             history.append(say("user", dice.prose(80)))
-            for rounds_left in reversed(range(dice.randint(4, 16))):
+            for rounds_left in reversed(range(dice.randint(4, 24))):
                 yield Request(at, body(system, list(history), **fields))
                 history += _step(dice, calls_tool=rounds_left > 0)
-                at += dice.around(7 * MINUTE if dice.random() < 0.03 else 9)
-            at += dice.around(3 * MINUTE, 1.2)
+                at += (AFTER_A_TOOL_CALL if rounds_left else AFTER_AN_AGENTS_TURN).draw(dice)
 
 
 def _step(dice: Dice, *, calls_tool: bool) -> list[Json]:
@@ -163,20 +207,21 @@ def _step(dice: Dice, *, calls_tool: bool) -> list[Json]:
     return [say("assistant", [thought, call]), say("user", [result])]
 
 
-def self_marking(dice: Dice) -> Iterator[Request]:
+@long_chats()
+def self_marking(dice: Dice) -> Shape:
     """A client that marks its system prompt and newest message itself, at 5m"""
     system = [text(dice.document("Assistant", 4000), **MARKER)]
 
     def shape(history: list[Json], _: float) -> Json:
         return body(system, [*history[:-1], say("user", [text(history[-1]["content"], **MARKER)])])
 
-    return dice.chat(dice.sittings(START, 120), shape, earlier_tokens=4000)
+    return shape
 
 
 WORKLOADS: dict[str, Workload] = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(companion, roleplay, lore, lore_in_chinese, retrieval, token_window, seven_messages),
-        *(stepped_cuts, long_chat, short_chats, service, agent, self_marking),
+        *(stepped_cuts, long_chat, short_chats, service, one_offs, agent, self_marking),
     )
 }

@@ -52,14 +52,14 @@ class Dice(random.Random):
     def around(self, median: float, spread: float = 0.6) -> float:
         return self.lognormvariate(math.log(median), spread)
 
-    def sittings(self, start: float, turns: int, *, pace: float = 70, stay: float = 9) -> list[float]:
-        """A person's turns: about `stay` in a sitting, `pace` seconds apart, with the odd interruption."""
+    def sittings(self, start: float, turns: int, *, stay: float = 9) -> list[float]:
+        """A person's turns: about `stay` in a sitting, a minute or so apart, with the odd interruption."""
         times = [start]
         while len(times) < turns:
             if self.random() < 1 / stay:
                 gap = self.around(5 * HOUR, 1.0)
             else:
-                gap = self.around(14 * MINUTE, 0.7) if self.random() < 0.14 else self.around(pace, 0.8)
+                gap = self.around(14 * MINUTE, 0.7) if self.random() < 0.14 else self.around(70, 0.8)
             times.append(times[-1] + gap)
         return times
 
@@ -82,6 +82,7 @@ class Dice(random.Random):
         *,
         earlier_tokens: int = 0,
         reply_tokens: int = 300,
+        reply_spread: float = 0.4,
         regenerates: float = 0,
         chinese: bool = False,
     ) -> Iterator[Request]:
@@ -92,7 +93,8 @@ class Dice(random.Random):
             else:
                 history.append(say("user", self.prose(self.around(45), chinese=chinese)))
             yield Request(at, shape(list(history), at))
-            history.append(say("assistant", self.prose(self.around(reply_tokens, 0.4), chinese=chinese)))
+            reply = self.prose(self.around(reply_tokens, reply_spread), chinese=chinese)
+            history.append(say("assistant", reply))
 
 
 def say(role: str, content: str | list[Json]) -> Json:
