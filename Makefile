@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.synced
 STUBS ?= libs
 
-.PHONY: run demo test test-faults test-packages test-llama bench lint stubs settings
+.PHONY: run demo test test-faults test-packages test-llama bench bench-llama lint stubs settings
 .PHONY: check-stubs check-settings check-protos check-wheel check-chart check-image
 
 run: $(READY)
@@ -34,6 +34,11 @@ bench: $(READY)
 	$(BIN)/python bench/speed.py
 	$(BIN)/python bench/typed.py
 	$(BIN)/python bench/extremes.py
+
+# Needs micromamba. Installs llama.cpp and two small models.
+bench-llama: $(READY)
+	exports=$$(tools/llama/setup.sh) && eval "$$exports" && $(BIN)/python -m bench.first_token
+	exports=$$(tools/llama/setup.sh SmolLM2-360M-Instruct) && eval "$$exports" && $(BIN)/python -m bench.moved_text
 
 lint: $(READY)
 	$(UV) lock --check
