@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.synced
 STUBS ?= libs
 
-.PHONY: run demo test test-faults test-packages test-llama bench bench-llama lint stubs settings
+.PHONY: run demo test test-deploy test-faults test-packages test-llama bench bench-llama lint stubs settings
 .PHONY: check-stubs check-settings check-protos check-wheel check-chart check-image
 
 run: $(READY)
@@ -15,7 +15,11 @@ demo: $(READY)
 	$(BIN)/warmline demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -rsfE -n 2 --ignore=tests/faults --ignore=tests/llama --ignore=tests/packages $(ARGS)
+	$(BIN)/pytest -q -rsfE -n 2 $(addprefix --ignore=tests/,deploy faults llama packages) $(ARGS)
+
+# Runs the chart's and Compose's services as real processes, with TLS and traces. Needs helm.
+test-deploy: $(READY)
+	$(BIN)/pytest -q -rsfE -n 2 tests/deploy $(ARGS)
 
 # Kills and stalls real processes under load.
 test-faults: $(READY)

@@ -8,12 +8,12 @@ import logging
 from warmline.settings import Settings
 from warmline_cli.serving import process
 
-async def serve(settings, role):
+async def serve(*_):
     for name in ("httpx", "httpx2", "warmline"):
         logging.getLogger(name).info("from %s", name)
 
 process._serve = serve
-process.run(Settings(data_dir="."), "serve")
+process.run(Settings(data_dir="."), "serve", None)
 """
 
 

@@ -28,6 +28,11 @@ REPLY = {
 }
 
 
+def rows_for(requests):
+    """A named session's note is filed twice: by its turn, and by its reply's signature."""
+    return [requests * (2 if table == "bound_notes" else 1) for table in TABLES]
+
+
 class Process:
     def __init__(self, runtime):
         self.runtime = runtime
@@ -86,11 +91,11 @@ async def test_what_began_before_an_erasure_is_not_stored_and_what_begins_after_
     await eraser.forget(session)
     for finish in under_way:
         await finish()
-    assert await eraser.rows() == [left] * 4
+    assert await eraser.rows() == rows_for(left)
 
     await eraser.forget(session)
     await (await worker.begin("diary"))()
-    assert await eraser.rows() == [left + 1] * 4
+    assert await eraser.rows() == rows_for(left + 1)
 
 
 async def test_a_process_that_has_not_heard_of_the_erasure_stores_nothing_either(processes, monkeypatch):
