@@ -78,7 +78,7 @@ async def measure(count: int, *, show: bool) -> None:
             asked[question.kind] += 1
             for route, url in zip(ROUTES, (direct, gateway), strict=True):
                 prompt, reply = await complete(client, url, messages, 24)
-                if (question.answer in prompt.rpartition(question.text)[2]) != (route == "Moved"):
+                if (question.answer in prompt.partition(OPENING[0]["content"])[2]) != (route == "Moved"):
                     raise SystemExit(f"The answer is not where '{route}' needs it:\n{prompt}")
                 right[question.kind, route] += bool(
                     re.search(rf"\b{question.answer}\b", reply, re.IGNORECASE)

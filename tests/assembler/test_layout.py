@@ -183,7 +183,7 @@ async def test_passthrough_keeps_strings_and_adds_no_field(bench):
 
     system, *history, newest = sent.body["messages"]
     assert (system["content"], history) == (f"{PERSONA}\n\nFriday.", HISTORY[:-1])
-    assert newest["content"].startswith("five\n\n<gateway_volatile_context>")
+    assert newest["content"].endswith("</gateway_volatile_context>\n\nfive")
     assert set(sent.body) == {"model", "messages"}
 
 

@@ -31,7 +31,7 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     as_system: bool = False
     scoped: bool = False  # The provider hides it once the turn is over.
-    leading: bool = False  # Ahead of the user's own words, as the classic layout has it.
+    leading: bool = False  # Ahead of the user's own words.
 
     @property
     def tokens(self) -> int:

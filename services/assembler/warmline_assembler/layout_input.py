@@ -45,6 +45,11 @@ class LayoutInput:
         return self.classic or self.request.keeps_system or self.request.HasField("conversation")
 
     @property
+    def notes_lead(self) -> bool:
+        """Ahead of the user's words: a small model ignores a question that other text follows."""
+        return self.classic or (self.rules.profile.open_weights and not self.rules.marker_style)
+
+    @property
     def signatures(self) -> dict[int, str]:
         """Of the thinking that is bound to its prefix, by message."""
         return self.client.signatures if self.rules.profile.binds_thinking else {}

@@ -125,7 +125,7 @@ def place_volatile(layout: Layout) -> None:
     if turn.rules.system_notes and not turn.classic:
         notes = [_note_from_system(turn, *turn.tagged), Note(labelled(*turn.typed))]
     else:
-        notes = [Note(labelled(*turn.tagged, *turn.typed), leading=turn.classic)]
+        notes = [Note(labelled(*turn.tagged, *turn.typed), leading=turn.notes_lead)]
     layout.notes += [note for note in notes if note.text]
 
 
@@ -209,7 +209,7 @@ def add_recalled(layout: Layout) -> None:
     turn = layout.turn
     if not (turn.request.recalled and layout.summary.text) or turn.note_place is None:
         return
-    note = Note(labelled(turn.request.recalled), leading=turn.classic)
+    note = Note(labelled(turn.request.recalled), leading=turn.notes_lead)
     bound = [each for notes in layout.edits.notes.values() for each in notes if RECALLED_TAG in each.text]
     if note not in bound and len(bound) < _MOST_BOUND_RECORDS:
         layout.notes.append(note)
@@ -268,4 +268,4 @@ def _sized(text: str, *kinds: str) -> pb.MovedText:
 
 def _note_from_system(turn: LayoutInput, *texts: str) -> Note:
     """Labelled as a system message too: the newest word from the operator must not be a recalled page's."""
-    return Note(labelled(*texts), as_system=turn.rules.system_notes, scoped=turn.rules.scoped_notes)
+    return Note(labelled(*texts), turn.rules.system_notes, turn.rules.scoped_notes, leading=turn.notes_lead)
