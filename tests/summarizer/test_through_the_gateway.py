@@ -235,19 +235,26 @@ async def test_the_daily_digest_is_counted_in_stats(start, model, tmp_path):
     assert (await gateway.totals(key=""))["cost_usd"] == pytest.approx(spent, rel=0.01)
 
 
-async def test_a_history_that_does_not_fit_is_summarised_and_answered(start, model):
+@pytest.mark.parametrize(("turns_seen", "statuses"), [([28, 29], [200, 200]), ([], [503, 200])])
+async def test_an_overflowing_chat_waits_for_its_summary_and_an_import_is_told_to_retry(
+    start, model, turns_seen, statuses
+):
     gateway = await start(summaries={})
+    for turns in turns_seen:
+        await turn(gateway, request(history_of(turns)))
     model.script(Fail(400, TOO_LONG))
 
-    response = await gateway.post(request(history_of(30)), headers=ASKING)
+    responses = [await gateway.post(request(history_of(30)), headers=ASKING) for _ in statuses]
 
-    assert response.status_code == 200
-    assert "x-warmline-summary" in response.headers
+    assert [each.status_code for each in responses] == statuses
+    assert "x-warmline-summary" in responses[-1].headers
 
 
 async def test_a_summary_that_takes_long_gets_a_retryable_error_meanwhile(start, model, monkeypatch):
     monkeypatch.setattr("warmline_router.context.summaries._PATIENCE_SECONDS", 0)
     gateway, body = await start(summaries={}), request(history_of(30))
+    for turns in (28, 29):
+        await turn(gateway, request(history_of(turns)))
     model.script(Fail(400, TOO_LONG), stall := Stall())
 
     refused = await gateway.post(body, headers=ASKING)
@@ -310,6 +317,8 @@ async def test_killing_the_summarizer_mid_job_loses_nothing(start_processes, mod
 async def test_a_chat_that_overflows_even_without_the_daily_text_is_summarised(start, model, tmp_path):
     (tmp_path / "gateway-bp2-daily.txt").write_text(prose(50, 5))
     gateway = await start(summaries={})
+    for turns in (28, 29):
+        await turn(gateway, request(history_of(turns)))
     model.script(Fail(400, TOO_LONG), Fail(400, TOO_LONG))
 
     response = await gateway.post(request(history_of(30)), headers=ASKING)

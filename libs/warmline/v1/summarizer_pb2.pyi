@@ -134,6 +134,7 @@ class GetContextResponse(_message.Message):
     NEEDS_BODY_FIELD_NUMBER: _builtins.int
     DAILY_UNKNOWN_FIELD_NUMBER: _builtins.int
     DAILY_IS_COMMON_FIELD_NUMBER: _builtins.int
+    WAS_SUMMARISED_FIELD_NUMBER: _builtins.int
     urgency: Global___Urgency.ValueType
     tokens_saved: _builtins.int
     """An estimate of the tokens that the summary keeps out of this request."""
@@ -154,6 +155,8 @@ class GetContextResponse(_message.Message):
     """`options.daily` names no text that this tenant can get. Nothing else is set."""
     daily_is_common: _builtins.bool
     """Every tenant would get this daily text for the same options."""
+    was_summarised: _builtins.bool
+    """This conversation has had a summary, though it may no longer hold."""
     @_builtins.property
     def context(self) -> _common_pb2.SessionContext: ...
     @_builtins.property
@@ -180,10 +183,11 @@ class GetContextResponse(_message.Message):
         needs_body: _builtins.bool = ...,
         daily_unknown: _builtins.bool = ...,
         daily_is_common: _builtins.bool = ...,
+        was_summarised: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "context", b"context", "idle_from_ratio", b"idle_from_ratio", "now_from_ratio", b"now_from_ratio"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "daily_is_common", b"daily_is_common", "daily_unknown", b"daily_unknown", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "needs_body", b"needs_body", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "withheld", b"withheld"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio", "_now_from_ratio", b"_now_from_ratio", "asking_sessions", b"asking_sessions", "binding", b"binding", "context", b"context", "daily_calls", b"daily_calls", "daily_is_common", b"daily_is_common", "daily_unknown", b"daily_unknown", "fullness", b"fullness", "idle_from_ratio", b"idle_from_ratio", "needs_body", b"needs_body", "now_from_ratio", b"now_from_ratio", "tokens_saved", b"tokens_saved", "urgency", b"urgency", "was_summarised", b"was_summarised", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_from_ratio: _TypeAlias = _typing.Literal["idle_from_ratio"]  # noqa: Y015
     _WhichOneofArgType__idle_from_ratio: _TypeAlias = _typing.Literal["_idle_from_ratio", b"_idle_from_ratio"]  # noqa: Y015

@@ -86,6 +86,7 @@ class Summarizer(Editor):
 
 
 def _add_summary(response: pb.GetContextResponse, conversation: Conversation, found: Found) -> None:
+    response.was_summarised = found.newest is not None
     if (summary := found.summary or found.voided) and (text := wording.served(found)):
         response.context.summary.CopyFrom(
             AppliedSummary(id=summary.id, text=text, replaced_messages=found.replaced)

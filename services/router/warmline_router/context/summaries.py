@@ -138,8 +138,13 @@ class Summaries:
             nonlocal response
             response = await self.compress(attempt, CompressRequest(overflowed=True))
 
-        await asyncio.wait([self._runtime.spawn(compress())], timeout=_PATIENCE_SECONDS)
-        return response
+        job = self._runtime.spawn(compress())
+        if attempt.context.answer.was_summarised or (attempt.layout and attempt.layout.turns_watched):
+            await asyncio.wait([job], timeout=_PATIENCE_SECONDS)
+            return response
+        # A whole import takes minutes, so its client waits only to hear whether it will be summarised.
+        await asyncio.wait([job], timeout=self._runtime.settings.cluster.deadline_seconds)
+        return CompressResponse(running=response.running or response.compressed)
 
     def _described(self, attempt: Attempt, *, was_answered: bool) -> CompressRequest:
         request, layout = attempt.request, attempt.layout
