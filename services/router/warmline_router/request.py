@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from propcache.api import cached_property
 
@@ -85,8 +85,9 @@ class Request:
     def prompt(self) -> Prompt:
         return self.dialect.read(self.body, self.path)
 
-    def holding(self, held: HeldTurns) -> "Request":
-        request = replace(self, held=held)
+    def with_(self, **changes: Any) -> "Request":
+        """The same request, with its id and its parse. The changes must leave its body and path alone."""
+        request = replace(self, **changes)
         vars(request).update(prompt=self.prompt, arrived=self.arrived, id=self.id)
         return request
 

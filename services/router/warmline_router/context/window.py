@@ -58,7 +58,7 @@ class Windows:
             if chat.window and (overlap.dropped or last.held_messages):
                 longer = _lengthened(request, self._bodies.get(caller, key), last, chat, overlap)
                 held = await self._if_it_pays(request, longer, choice, last) if longer else _FRESH_START
-                request, chat.held_messages = request.holding(held), held.messages
+                request, chat.held_messages = request.with_(held=held), held.messages
         if not dry_run:
             self._drop(request, key, keys[0])
             self._chats.put(caller, keys[0], chat)
@@ -98,7 +98,7 @@ class Windows:
         if tokens > min(room, own.tokens * _MOST_GROWTH):
             return NOTHING_HELD
         held = HeldTurns(longer.body, longer.outline.messages - own.messages, tokens - own.tokens)
-        holding = request.holding(held)
+        holding = request.with_(held=held)
         context = await self._summaries.gather(holding, choice, dry_run=True)
         preview = await self._layouts.lay_out(holding, context, choice, dry_run=True)
         if preview is None or preview.session != last.session:

@@ -6,7 +6,6 @@ It also notes which upstream and session made it, since a request that goes on f
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -101,9 +100,7 @@ class StoredObjects:
         if any(target.name == origin.upstream for target in pool):
             options.upstream = origin.upstream
         options.MergeFrom(request.options)
-        continued = replace(request, options=options)
-        vars(continued).update(prompt=request.prompt, arrived=request.arrived)  # Spares a second parse.
-        return continued
+        return request.with_(options=options)
 
     async def claim_bill(self, caller: Caller, object_id: str) -> bool:
         """True once for an object whose usage is yet to be recorded, however many replicas ask."""
